@@ -1,0 +1,258 @@
+//! Some rows of a ternary tensor, in the one form that all sources and formats meet in.
+//!
+//! A weight is a trit times a scale. Sources lay their scales out on many grids, so a band keeps
+//! none of them: it lists the runs of non-zero weights that share a scale. Runs are as long as they
+//! can be, and start and end on a non-zero weight. Equal weights therefore give equal bands,
+//! whatever they were read from, and a stretch of zeros constrains no format.
+
+use std::ops::Range;
+
+use crate::{Error, Result};
+
+/// The non-zero weights of a row from column `first` to `last`, which share a magnitude.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Run {
+    /// The column of the first weight.
+    pub first: u32,
+    /// The column of the last weight.
+    pub last: u32,
+    /// Finite and above zero.
+    pub scale: f32,
+}
+
+/// What a reader had to overlook.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Blemishes {
+    /// Groups whose nearly equal magnitudes were counted as one.
+    pub snapped_groups: u64,
+    /// The largest relative change that made to a weight.
+    pub snap_error: f32,
+    /// Groups with a pattern of trits that a zero scale wiped out.
+    pub zero_scales: u64,
+}
+
+impl Blemishes {
+    /// Adds those of other rows.
+    pub fn merge(&mut self, other: Self) {
+        self.snapped_groups += other.snapped_groups;
+        self.snap_error = self.snap_error.max(other.snap_error);
+        self.zero_scales += other.zero_scales;
+    }
+}
+
+/// Rows of trits with their scales.
+#[derive(Clone, Debug, Default)]
+pub struct Band {
+    columns: usize,
+    /// May be longer than the rows need, so that a reused band is not zeroed again.
+    trits: Vec<i8>,
+    runs: Vec<Run>,
+    /// Where each row's runs end.
+    ends: Vec<usize>,
+    /// What was overlooked in these rows.
+    pub blemishes: Blemishes,
+}
+
+impl Band {
+    /// An empty band for rows of `columns` weights.
+    pub fn new(columns: usize) -> Self {
+        Self { columns, ..Self::default() }
+    }
+
+    /// Drops the rows and keeps the memory.
+    pub fn clear(&mut self) {
+        self.runs.clear();
+        self.ends.clear();
+        self.blemishes = Blemishes::default();
+    }
+
+    /// The length of a row.
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.ends.len()
+    }
+
+    /// The trits of all rows, each -1, 0 or 1.
+    pub fn trits(&self) -> &[i8] {
+        &self.trits[..self.rows() * self.columns]
+    }
+
+    /// The trits of one row.
+    pub fn row(&self, row: usize) -> &[i8] {
+        &self.trits()[row * self.columns..][..self.columns]
+    }
+
+    /// The runs of one row, left to right.
+    pub fn runs(&self, row: usize) -> &[Run] {
+        &self.runs[row.checked_sub(1).map_or(0, |above| self.ends[above])..self.ends[row]]
+    }
+
+    /// The trits of the row that is being added. Fill them all, then call [`Self::close_row`].
+    pub fn open_row(&mut self) -> &mut [i8] {
+        let row = self.open_range();
+        if self.trits.len() < row.end {
+            self.trits.resize(row.end, 0);
+        }
+        &mut self.trits[row]
+    }
+
+    fn open_range(&self) -> Range<usize> {
+        self.rows() * self.columns..(self.rows() + 1) * self.columns
+    }
+
+    /// Completes the open row with one scale for each `width` columns.
+    ///
+    /// Weights count by value: a zero scale makes zeros, and a negative one turns its trits over.
+    pub fn close_row(&mut self, width: usize, scales: &[f32]) -> Result<()> {
+        let (row, row_start) = (self.open_range(), self.ends.last().copied().unwrap_or(0));
+        let row = &mut self.trits[row];
+        let mut start = 0;
+        for equal in scales.chunk_by(|a, b| a == b) {
+            let (scale, end) = (equal[0], self.columns.min(start + equal.len() * width));
+            let trits = &mut row[start..end];
+            if !scale.is_finite() {
+                return Err(Error::damaged("non_finite", format!("a scale is {scale}")));
+            } else if scale == 0.0 {
+                self.blemishes.zero_scales += u64::from(trits.iter().any(|&t| t != trits[0]));
+                trits.fill(0);
+            } else if scale < 0.0 {
+                trits.iter_mut().for_each(|trit| *trit = -*trit);
+            }
+            if let Some(span) = non_zero_span(trits) {
+                let (first, last) = ((start + span.start) as u32, (start + span.end - 1) as u32);
+                match self.runs[row_start..].last_mut() {
+                    Some(run) if run.scale == scale.abs() => run.last = last,
+                    _ => self.runs.push(Run { first, last, scale: scale.abs() }),
+                }
+            }
+            start = end;
+        }
+        self.ends.push(self.runs.len());
+        Ok(())
+    }
+
+    /// Adds a copy of a row of another band.
+    pub fn push_row(&mut self, other: &Self, row: usize) {
+        self.open_row().copy_from_slice(other.row(row));
+        self.runs.extend(other.runs(row));
+        self.ends.push(self.runs.len());
+    }
+
+    /// Adds a row of another band with its scales multiplied by `factor`, which is above zero.
+    pub fn push_multiplied(&mut self, other: &Self, row: usize, factor: f32) -> Result<()> {
+        let start = self.runs.len();
+        self.push_row(other, row);
+        self.runs[start..].iter_mut().try_for_each(|run| {
+            run.scale *= factor;
+            let out_of_range = || Error::damaged("non_finite", "a scale is out of range");
+            (run.scale.is_finite() && run.scale > 0.0).then_some(()).ok_or_else(out_of_range)
+        })
+    }
+
+    /// Gives the scale of each `width` columns of a row, and 0 where all their weights are zero.
+    ///
+    /// A survey has shown that the width fits, so two scales in a group mean a changed source.
+    pub fn group_scales(&self, row: usize, width: usize, scales: &mut Vec<f32>) -> Result<()> {
+        scales.clear();
+        scales.resize(self.columns.div_ceil(width), 0.0);
+        let trits = self.row(row);
+        for run in self.runs(row) {
+            let (first, last) = (run.first / width as u32, run.last / width as u32);
+            let (first, last) = (first as usize, last as usize);
+            if scales[first] != 0.0 {
+                return Err(Self::changed());
+            }
+            scales[first..=last].fill(run.scale);
+            for group in first + 1..last {
+                if non_zero_span(&trits[group * width..][..width]).is_none() {
+                    scales[group] = 0.0;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The error for weights that are not what their survey found.
+    pub fn changed() -> Error {
+        let hint = "let whatever writes the source finish, then try again";
+        Error::fault("source_changed", "the weights changed while they were read", hint)
+    }
+
+    /// Writes the weights of a row.
+    #[inline(always)]
+    pub fn values(&self, row: usize, out: &mut [f32]) {
+        out.fill(0.0);
+        let trits = self.row(row);
+        for run in self.runs(row) {
+            let span = run.first as usize..run.last as usize + 1;
+            for (out, &trit) in out[span.clone()].iter_mut().zip(&trits[span]) {
+                *out = f32::from(trit) * run.scale;
+            }
+        }
+    }
+
+    /// Adds a random row with a share `zero_density` of zeros, for benchmarks and tests. `scale` is
+    /// asked once for each `width` columns.
+    pub fn push_random(
+        &mut self,
+        random: &mut fastrand::Rng,
+        zero_density: f64,
+        width: usize,
+        mut scale: impl FnMut(&mut fastrand::Rng) -> f32,
+    ) -> Result<()> {
+        let zeros = (zero_density * 128.0).round() as u8;
+        let trits = self.open_row();
+        random.fill(bytemuck::cast_slice_mut(trits));
+        for trit in trits {
+            *trit = if (*trit as u8) >> 1 < zeros { 0 } else { (*trit & 1) * 2 - 1 };
+        }
+        let scales: Vec<f32> = (0..self.columns.div_ceil(width)).map(|_| scale(random)).collect();
+        self.close_row(width, &scales)
+    }
+}
+
+/// From the first non-zero trit to the last. Looks at eight trits at a time, since a branch on
+/// each one would be mispredicted as often as not.
+#[inline]
+fn non_zero_span(trits: &[i8]) -> Option<Range<usize>> {
+    let word = |trits: &[i8; 8]| u64::from_le_bytes(bytemuck::cast(*trits));
+    match (trits.first_chunk().map(word), trits.last_chunk().map(word)) {
+        (Some(head @ 1..), Some(tail @ 1..)) => Some(
+            head.trailing_zeros() as usize / 8..trits.len() - tail.leading_zeros() as usize / 8,
+        ),
+        _ => Some(trits.iter().position(|&t| t != 0)?..trits.iter().rposition(|&t| t != 0)? + 1),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn band(trits: &[i8], width: usize, scales: &[f32]) -> Band {
+        let mut band = Band::new(trits.len());
+        band.open_row().copy_from_slice(trits);
+        band.close_row(width, scales).unwrap();
+        band
+    }
+
+    #[test]
+    fn equal_weights_give_equal_bands_on_any_grid() {
+        let coarse = band(&[0, 1, 0, 0, -1, 0, 0, 0], 8, &[0.5]);
+        let fine = band(&[0, 1, 0, 0, 1, 0, 1, 1], 2, &[0.5, 9.0, -0.5, 0.0]);
+        assert_eq!(coarse.trits(), fine.trits());
+        assert_eq!(fine.runs(0), [Run { first: 1, last: 4, scale: 0.5 }]);
+        assert_eq!(coarse.runs(0), fine.runs(0));
+    }
+
+    #[test]
+    fn an_empty_group_has_no_scale_and_a_mixed_one_is_an_error() {
+        let (band, mut scales) = (band(&[1, 0, 0, 0, 1, 0, 0, 1], 6, &[0.5, 2.0]), Vec::new());
+        band.group_scales(0, 2, &mut scales).unwrap();
+        assert_eq!(scales, [0.5, 0.0, 0.5, 2.0]);
+        assert_eq!(band.group_scales(0, 4, &mut scales).unwrap_err().code(), "source_changed");
+    }
+}

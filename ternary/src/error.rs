@@ -1,0 +1,172 @@
+//! Errors and warnings: a stable code for programs, a cause and a remedy for people.
+
+use std::path::Path;
+use std::{fmt, io};
+
+use serde::Serialize;
+
+/// The result of anything that reads, writes or computes a model.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Whether trying again can help.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The input or the request is wrong, and will be wrong again.
+    Refused,
+    /// A disk, network or device failed. Worth retrying.
+    Fault,
+    /// The caller cancelled the work.
+    Interrupted,
+}
+
+/// What went wrong, where, and what to do about it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug, Serialize)]
+struct Details {
+    #[serde(skip)]
+    kind: ErrorKind,
+    code: &'static str,
+    message: String,
+    hint: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tensor: Option<String>,
+}
+
+impl Error {
+    /// Whether trying again can help.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// A stable name for the cause, such as `not_ternary`.
+    pub fn code(&self) -> &'static str {
+        self.0.code
+    }
+
+    /// The remedy.
+    pub fn hint(&self) -> &str {
+        &self.0.hint
+    }
+
+    /// The tensor at fault, where there is one.
+    pub fn tensor(&self) -> Option<&str> {
+        self.0.tensor.as_deref()
+    }
+}
+
+// For tritpack's own crates. These are not part of the supported interface.
+#[doc(hidden)]
+impl Error {
+    fn new(kind: ErrorKind, code: &'static str, message: String, hint: String) -> Self {
+        Self(Box::new(Details { kind, code, message, hint, tensor: None }))
+    }
+
+    pub fn refused(
+        code: &'static str,
+        message: impl Into<String>,
+        hint: impl Into<String>,
+    ) -> Self {
+        Self::new(ErrorKind::Refused, code, message.into(), hint.into())
+    }
+
+    pub fn fault(code: &'static str, message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Fault, code, message.into(), hint.into())
+    }
+
+    pub fn interrupted() -> Self {
+        let hint = "nothing was written; run the command again";
+        Self::new(ErrorKind::Interrupted, "interrupted", "interrupted".into(), hint.into())
+    }
+
+    /// Input that breaks the rules of its own format.
+    pub fn damaged(code: &'static str, message: impl Into<String>) -> Self {
+        Self::refused(code, message, "the file is damaged: download or export it again")
+    }
+
+    /// Valid input that asks for a computation we do not have.
+    pub fn unsupported(code: &'static str, message: impl Into<String>) -> Self {
+        let hint = "docs/support.md lists what converts; `tritpack inspect` audits any model";
+        Self::refused(code, message, hint)
+    }
+
+    pub fn usage(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::refused("usage", message, hint)
+    }
+
+    pub fn io(action: &str, path: &Path, cause: &io::Error) -> Self {
+        use io::ErrorKind::*;
+        let message = format!("cannot {action} `{}`: {cause}", path.display());
+        match cause.kind() {
+            NotFound => Self::refused("not_found", message, "check the path"),
+            PermissionDenied | ReadOnlyFilesystem => {
+                Self::refused("permission_denied", message, "check the path's permissions")
+            }
+            IsADirectory | NotADirectory | AlreadyExists | InvalidFilename => {
+                Self::refused("invalid_path", message, "check the path")
+            }
+            StorageFull | QuotaExceeded | FileTooLarge => {
+                Self::fault("disk_full", message, "free some space, or write elsewhere with -o")
+            }
+            _ => Self::fault("io", message, "check the disk, then try again"),
+        }
+    }
+
+    pub fn with_hint(mut self, hint: impl Into<String>) -> Self {
+        self.0.hint = hint.into();
+        self
+    }
+
+    /// Puts `place` in front of the message.
+    pub fn at(mut self, place: impl fmt::Display) -> Self {
+        self.0.message = format!("{place}: {}", self.0.message);
+        self
+    }
+
+    pub fn in_file(self, path: &Path) -> Self {
+        self.at(format_args!("`{}`", path.display()))
+    }
+
+    /// Names the tensor at fault, unless one is named already.
+    pub fn in_tensor(mut self, name: &str) -> Self {
+        if self.0.tensor.is_some() || self.0.kind == ErrorKind::Interrupted {
+            return self;
+        }
+        self.0.tensor = Some(name.to_owned());
+        self.at(format_args!("tensor `{name}`"))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Something the user should know that did not stop the work.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Warning {
+    /// A stable name for the cause.
+    pub code: &'static str,
+    /// The cause, in words.
+    pub message: String,
+    /// The tensor concerned, where there is one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tensor: Option<String>,
+}
+
+#[doc(hidden)]
+impl Warning {
+    pub fn new(code: &'static str, message: impl Into<String>) -> Self {
+        Self { code, message: message.into(), tensor: None }
+    }
+
+    pub fn about(tensor: &str, code: &'static str, message: impl fmt::Display) -> Self {
+        Self { code, message: format!("tensor `{tensor}` {message}"), tensor: Some(tensor.into()) }
+    }
+}

@@ -1,0 +1,42 @@
+//! The model in the middle of tritpack: every source yields a [`Model`] and every tool takes one.
+//!
+//! This crate is internal. The supported interface is the `tritpack` crate.
+
+pub mod absmean;
+pub mod bits;
+pub mod limits;
+pub mod recover;
+pub mod simd;
+pub mod text;
+pub mod views;
+
+mod architecture;
+mod band;
+mod encoding;
+mod error;
+mod metadata;
+mod model;
+mod progress;
+mod provenance;
+mod quants;
+mod role;
+mod seams;
+mod storage;
+mod survey;
+mod tensor;
+mod vocabulary;
+
+pub use architecture::{Architecture, Experts, Family, Multipliers, Pairing, RopeScaling};
+pub use band::{Band, Blemishes, Run};
+pub use encoding::{Encoding, Float};
+pub use error::{Error, ErrorKind, Result, Warning};
+pub use metadata::{Metadata, Value};
+pub use model::Model;
+pub use progress::Progress;
+pub use provenance::{Activations, Change, Provenance, Span};
+pub use role::Role;
+pub use seams::Seams;
+pub use storage::{Extent, InputFile, ReadAt};
+pub use survey::{Counts, Grid, Scales, Survey};
+pub use tensor::{Cost, Data, Dense, DenseRows, Shape, Tensor, Ternary, TritRows, bands};
+pub use vocabulary::{SPLITS, Segmenter, Split, Step, TokenKind, Vocabulary};

@@ -1,0 +1,93 @@
+//! Named tensors, with an architecture and a vocabulary where they are understood.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::{
+    Activations, Architecture, Change, Metadata, Pairing, Progress, Provenance, Result, Role,
+    Tensor, Vocabulary, Warning, views,
+};
+
+/// A model whose weights are still in their files. Cloning it copies no weights.
+#[derive(Clone)]
+pub struct Model {
+    /// What output files are named after.
+    pub name: String,
+    /// The tensors.
+    pub tensors: Vec<Tensor>,
+    /// The graph, which the tensors have been checked against, or why it is not understood.
+    /// Auditing and repacking work without it.
+    pub architecture: Result<Architecture>,
+    /// The tokenizer, or why it is not understood.
+    pub vocabulary: Result<Arc<Vocabulary>>,
+    /// What the order of the query and key rows means.
+    pub pairing: Pairing,
+    /// How the activations are rounded.
+    pub activations: Activations,
+    /// A GGUF source's metadata, understood or not. A checkpoint has none.
+    pub metadata: Option<Arc<Metadata>>,
+    /// Where the trits came from.
+    pub provenance: Provenance,
+    /// How the source stores its weights, in words.
+    pub storage: String,
+    /// The files that hold the weights.
+    pub files: Vec<PathBuf>,
+    /// Their total size.
+    pub file_bytes: u64,
+    /// What opening the model turned up.
+    pub warnings: Vec<Warning>,
+}
+
+impl Model {
+    /// The architecture, for work that needs one.
+    pub fn architecture(&self) -> Result<&Architecture> {
+        self.architecture.as_ref().map_err(Clone::clone)
+    }
+
+    /// The vocabulary, for work that needs one.
+    pub fn vocabulary(&self) -> Result<&Vocabulary> {
+        self.vocabulary.as_deref().map_err(Clone::clone)
+    }
+
+    /// The tensor called `name`.
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.iter().find(|tensor| tensor.name == name)
+    }
+
+    /// The number of weights in the ternary tensors.
+    pub fn ternary_weights(&self) -> u64 {
+        self.tensors.iter().filter(|t| t.is_ternary()).map(|t| t.shape.weights()).sum()
+    }
+
+    /// The same function, with its query and key rows in the order that a GGUF has them.
+    pub fn in_gguf_order(&self) -> Self {
+        let mut model = self.clone();
+        if let Ok(architecture) = &self.architecture
+            && (self.pairing, architecture.family.gguf_pairing())
+                == (Pairing::Halves, Pairing::Adjacent)
+        {
+            for tensor in model.tensors.iter_mut().filter(|t| matches!(t.role(), Role::Q | Role::K))
+            {
+                *tensor = views::interleave_heads(tensor, architecture.head_size);
+            }
+            model.pairing = Pairing::Adjacent;
+        }
+        model
+    }
+
+    /// Makes a change to the tensors. Absmean is not among them: it is how a source is opened.
+    pub fn apply(&mut self, change: &Change, progress: &Progress) -> Result<()> {
+        for tensor in &mut self.tensors {
+            match change {
+                Change::Embeddings(encoding) if tensor.role().is_vocabulary() => {
+                    *tensor = views::encode(tensor, *encoding)?;
+                }
+                Change::MergedScales(span, name) if *name == tensor.name => {
+                    *tensor = views::merge_scales(tensor, *span, progress)?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! How a model came to be what it is. Every file records this in its `tritpack.*` keys.
+
+use std::fmt;
+
+use crate::Encoding;
+use crate::absmean::Absmean;
+
+/// The activations that share an int8 scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activations {
+    /// All of a token's, as in BitNet's training.
+    Token,
+    /// Each 128, for models whose outliers were never trained away.
+    Group128,
+}
+
+impl Activations {
+    /// `token` or `128`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Token => "token",
+            Self::Group128 => "128",
+        }
+    }
+}
+
+impl std::str::FromStr for Activations {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> crate::Result<Self> {
+        let unknown =
+            || crate::Error::usage(format!("`{text}` is no activation scale"), "use token or 128");
+        [Self::Token, Self::Group128].into_iter().find(|a| a.name() == text).ok_or_else(unknown)
+    }
+}
+
+/// The weights that a format gives one scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Span {
+    /// So many neighbours in a row.
+    Columns(usize),
+    /// The whole tensor.
+    Tensor,
+}
+
+/// A loss that was asked for, in a form that lets verification repeat it on the source.
+///
+/// In `tritpack.changes` it reads `kind=argument`, then a colon and a note for people.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// `--absmean` quantized floats that were not declared to be master weights.
+    Absmean(Absmean),
+    /// `--embeddings` changed the type of the embedding and the head.
+    Embeddings(Encoding),
+    /// `--lossy` merged the scales of the named tensor.
+    MergedScales(Span, String),
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Absmean(rule) => write!(f, "absmean={rule}"),
+            Self::Embeddings(encoding) => write!(f, "embeddings={}", encoding.name.to_lowercase()),
+            Self::MergedScales(Span::Tensor, name) => write!(f, "lossy=tensor {name}"),
+            Self::MergedScales(Span::Columns(width), name) => write!(f, "lossy={width} {name}"),
+        }
+    }
+}
+
+impl Change {
+    fn parse(entry: &str) -> Option<Self> {
+        match entry.split(": ").next()?.split_once('=')? {
+            ("absmean", rule) => rule.parse().ok().map(Self::Absmean),
+            ("embeddings", name) => [Encoding::F16, Encoding::Q8_0, Encoding::Q6_K]
+                .into_iter()
+                .find(|encoding| encoding.name.eq_ignore_ascii_case(name))
+                .map(Self::Embeddings),
+            ("lossy", argument) => {
+                let (span, name) = argument.split_once(' ')?;
+                let span = span.parse().map_or(Span::Tensor, Span::Columns);
+                Some(Self::MergedScales(span, name.to_owned()))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Where a model's trits came from, and what they have been through.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Provenance {
+    /// The Hub id and commit, or the folder's or file's name. Never a local path.
+    pub source: String,
+    /// How the trits were obtained: `recovered`, `unpacked`, `absmean-tensor` and so on.
+    pub rule: String,
+    /// Each loss that was asked for or tolerated, oldest first.
+    pub changes: Vec<String>,
+}
+
+impl Provenance {
+    /// Records a loss that was asked for.
+    pub fn record(&mut self, change: &Change, note: impl fmt::Display) {
+        self.changes.push(format!("{change}: {note}"));
+    }
+
+    /// The losses that were asked for since the model was as `earlier` says.
+    pub fn requests_since(&self, earlier: &Self) -> Vec<Change> {
+        let since = self.changes.strip_prefix(&earlier.changes[..]).unwrap_or(&self.changes);
+        since.iter().filter_map(|entry| Change::parse(entry)).collect()
+    }
+}

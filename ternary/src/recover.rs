@@ -1,0 +1,259 @@
+//! Finds the trits and scales in floats that are ternary already.
+//!
+//! Such floats must not be quantized again: absmean would keep their trits but shrink their scale
+//! by the share of zeros. A trit is the sign, and a scale is the magnitude that the non-zero
+//! weights of a group share. Magnitudes are compared as integers, which orders them as floats do.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::encoding::non_finite;
+use crate::{Band, Blemishes, Data, Error, Extent, Float, Result, Tensor, TritRows, simd};
+
+/// The group inside which nearly equal magnitudes may count as one, and how near they must be.
+/// Ternary Bonsai has a few such groups.
+const SNAP_WIDTH: usize = 128;
+const SNAP_TOLERANCE: f32 = 0.01;
+
+/// How much of a tensor to read before calling it ternary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Evidence {
+    /// Enough rows to rule out chance. A later row that is not ternary is then an error.
+    Sample,
+    /// Every row.
+    Whole,
+}
+
+/// The ternary reading of `tensor`, whose floats are `bytes`, if it has one.
+pub fn try_recover(tensor: &Tensor, bytes: &Extent, evidence: Evidence) -> Result<Option<Tensor>> {
+    let Some(float) = tensor.encoding().and_then(|encoding| encoding.float()) else {
+        return Ok(None);
+    };
+    let (rows, columns) = (tensor.shape.rows(), tensor.shape.columns());
+    let recovered = Recovered { bytes: bytes.clone(), float };
+    let (mut band, mut seen, mut step) = (Band::new(columns), 0, 1);
+    let mut first = 0;
+    while first < rows && (evidence == Evidence::Whole || seen < 256) {
+        band.clear();
+        match recovered.read(first..rows.min(first + step), &mut band) {
+            Err(error) if matches!(error.code(), "not_ternary" | "non_finite") => return Ok(None),
+            outcome => outcome.map_err(|e| e.in_tensor(&tensor.name))?,
+        }
+        if seen < 256 {
+            seen += band.trits().iter().filter(|&&trit| trit != 0).count();
+        }
+        (first, step) = (first + step, (2 * step).min(16));
+    }
+    Ok(Some(tensor.with_data(Data::Ternary(Arc::new(recovered)))))
+}
+
+struct Recovered {
+    bytes: Extent,
+    float: Float,
+}
+
+impl TritRows for Recovered {
+    fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+        let mut search = Search { float: self.float, width: band.columns(), scales: Vec::new() };
+        self.bytes.for_rows(rows, band.columns() * self.float.bytes(), |row, bytes| {
+            let outcome = simd::dispatch(
+                #[inline(always)]
+                || match self.float {
+                    Float::F32 => search.row::<[u8; 4]>(bytes.as_chunks().0, band),
+                    _ => search.row::<[u8; 2]>(bytes.as_chunks().0, band),
+                },
+            );
+            outcome.map_err(|e| e.at(format_args!("row {row}")))
+        })
+    }
+}
+
+/// The bytes of a float of either size.
+trait Bits: Copy {
+    /// The smallest and the largest magnitude that is not zero, or two zeros.
+    fn magnitudes(values: &[Self]) -> (u32, u32);
+    fn magnitude(self) -> u32;
+    fn trit(self) -> i8;
+}
+
+macro_rules! bits {
+    ($bytes:literal, $unsigned:ty, $signed:ty) => {
+        impl Bits for [u8; $bytes] {
+            #[inline(always)]
+            fn magnitudes(values: &[Self]) -> (u32, u32) {
+                let (mut below_min, mut max) = (<$unsigned>::MAX, 0);
+                for &value in values {
+                    let magnitude = <$unsigned>::from_le_bytes(value) & <$signed>::MAX as $unsigned;
+                    // Zero wraps round to the top, where the minimum ignores it.
+                    below_min = below_min.min(magnitude.wrapping_sub(1));
+                    max = max.max(magnitude);
+                }
+                (below_min.wrapping_add(1).into(), max.into())
+            }
+
+            fn magnitude(self) -> u32 {
+                (<$signed>::from_le_bytes(self) & <$signed>::MAX) as u32
+            }
+
+            #[inline(always)]
+            fn trit(self) -> i8 {
+                // Negative zero is zero.
+                let bits = <$signed>::from_le_bytes(self);
+                if bits << 1 == 0 { 0 } else { (bits >> (<$signed>::BITS - 1)) as i8 | 1 }
+            }
+        }
+    };
+}
+bits!(2, u16, i16);
+bits!(4, u32, i32);
+
+struct Search {
+    float: Float,
+    /// The width that fitted the row before, which is tried first. Runs do not depend on it.
+    width: usize,
+    scales: Vec<f32>,
+}
+
+impl Search {
+    #[inline(always)]
+    fn row<B: Bits>(&mut self, values: &[B], band: &mut Band) -> Result<()> {
+        for (trit, value) in band.open_row().iter_mut().zip(values) {
+            *trit = value.trit();
+        }
+        let columns = values.len();
+        let shards =
+            (1..=8).filter(|&n| columns.is_multiple_of(n) && (n == 1 || columns >= 16 * n));
+        for width in
+            [self.width].into_iter().chain(shards.map(|n| columns / n)).chain([128, 64, 32])
+        {
+            if self.fits(values, width) {
+                self.width = width;
+                return band.close_row(width, &self.scales);
+            }
+        }
+        self.snap(values, &mut band.blemishes)?;
+        band.close_row(SNAP_WIDTH, &self.scales)
+    }
+
+    #[inline(always)]
+    fn fits<B: Bits>(&mut self, values: &[B], width: usize) -> bool {
+        self.scales.clear();
+        for group in values.chunks(width) {
+            // A known length spares the commonest small group its loop.
+            let (min, max) = match group.as_array::<128>() {
+                Some(group) => B::magnitudes(group),
+                None => B::magnitudes(group),
+            };
+            if min != max || max >= self.float.infinity() {
+                return false;
+            }
+            self.scales.push(self.value(max));
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn value(&self, magnitude: u32) -> f32 {
+        match self.float {
+            Float::F16 => crate::encoding::widen_f16(magnitude as u16),
+            Float::Bf16 => f32::from_bits(magnitude << 16),
+            Float::F32 => f32::from_bits(magnitude),
+        }
+    }
+
+    #[cold]
+    fn snap<B: Bits>(&mut self, values: &[B], blemishes: &mut Blemishes) -> Result<()> {
+        if B::magnitudes(values).1 >= self.float.infinity() {
+            return Err(non_finite());
+        }
+        self.scales.clear();
+        for (index, group) in values.chunks(SNAP_WIDTH).enumerate() {
+            let mut sorted: Vec<u32> =
+                group.iter().map(|value| value.magnitude()).filter(|&m| m != 0).collect();
+            sorted.sort_unstable();
+            let commonest = sorted.chunk_by(|a, b| a == b).max_by_key(|equal| equal.len());
+            let scale = commonest.map_or(0.0, |equal| self.value(equal[0]));
+            let (min, max) = B::magnitudes(group);
+            let (min, max) = (self.value(min), self.value(max));
+            if min != max {
+                let error = (max - scale).max(scale - min) / scale;
+                if error > SNAP_TOLERANCE {
+                    let first = index * SNAP_WIDTH;
+                    return Err(Error::refused(
+                        "not_ternary",
+                        format!(
+                            "not ternary: columns {first} to {} hold magnitudes from {min:e} to {max:e}",
+                            first + group.len() - 1
+                        ),
+                        "export the model again, or pass --absmean if these are master weights",
+                    ));
+                }
+                blemishes.merge(Blemishes { snapped_groups: 1, snap_error: error, zero_scales: 0 });
+            }
+            self.scales.push(scale);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Grid, Progress, Shape, Survey};
+
+    fn recovered(columns: usize, values: &[f32]) -> Option<Tensor> {
+        let mut bytes = Vec::new();
+        Float::F16.encode(values, &mut bytes);
+        let (bytes, shape) = (Extent::whole(bytes), Shape::of(&[values.len() / columns, columns]));
+        let tensor = Tensor::dense("w", shape.unwrap(), Float::F16.encoding(), bytes.clone());
+        try_recover(&tensor, &bytes, Evidence::Whole).unwrap()
+    }
+
+    fn pattern(count: usize, scale: impl Fn(usize) -> f32) -> Vec<f32> {
+        (0..count).map(|i| [1.0, -0.0, -1.0, 0.0, 1.0][i % 5] * scale(i)).collect()
+    }
+
+    fn survey(tensor: &Tensor) -> Survey {
+        Survey::of(tensor, &Progress::default()).unwrap()
+    }
+
+    #[test]
+    fn each_published_grid_is_found_and_negative_zero_is_zero() {
+        let scale_of: [(fn(usize) -> usize, usize, usize); 5] = [
+            (|_| 0, 10, 768),
+            (|i| i / (5 * 768), 5, 768),
+            (|i| i % 768 / 256, 10, 256),
+            (|i| i / 768, 1, 768),
+            (|i| i / 128, 1, 128),
+        ];
+        for (group, rows, columns) in scale_of {
+            let values = pattern(10 * 768, |i| 0.5 + group(i) as f32 / 4.0);
+            let tensor = recovered(768, &values).unwrap();
+            assert_eq!(tensor.values().unwrap(), values);
+            assert_eq!(survey(&tensor).grid, Grid { rows, columns });
+            assert_eq!(survey(&tensor).counts.zero, 10 * 768 * 2 / 5);
+        }
+    }
+
+    #[test]
+    fn an_empty_row_constrains_no_grid() {
+        let values = pattern(3 * 100, |i| if i < 100 { 0.0 } else { 0.25 });
+        assert_eq!(survey(&recovered(100, &values).unwrap()).grid, Grid { rows: 3, columns: 100 });
+    }
+
+    #[test]
+    fn magnitudes_within_one_percent_snap_to_the_commonest_and_others_do_not() {
+        let with_outlier = |outlier| pattern(256, |i| if i == 135 { outlier } else { 1.0 });
+        let tensor = recovered(256, &with_outlier(1.0078125)).unwrap();
+        assert_eq!(tensor.values().unwrap(), with_outlier(1.0));
+        let Blemishes { snapped_groups, snap_error, .. } = survey(&tensor).blemishes;
+        assert_eq!((snapped_groups, snap_error), (1, 0.0078125));
+        assert!(recovered(256, &with_outlier(1.015625)).is_none());
+    }
+
+    #[test]
+    fn close_scales_on_an_exact_grid_stay_apart() {
+        let values = pattern(256, |i| 1.0 + (i / 128) as f32 / 1024.0);
+        assert_eq!(recovered(256, &values).unwrap().values().unwrap(), values);
+    }
+}

@@ -1,0 +1,151 @@
+//! Bytes that are read on demand, from any thread.
+//!
+//! Files are read with positioned reads and never mapped. Memory then stays flat whatever the
+//! model's size, and a file that shrinks under us gives an error rather than a signal.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::{Error, Result, text};
+
+/// Something that holds bytes at offsets.
+pub trait ReadAt: Send + Sync {
+    /// How many bytes there are.
+    fn size(&self) -> u64;
+    /// Fills `out` with the bytes from `offset` on.
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()>;
+}
+
+impl ReadAt for Vec<u8> {
+    fn size(&self) -> u64 {
+        self.len() as u64
+    }
+
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        out.copy_from_slice(&self[offset as usize..][..out.len()]);
+        Ok(())
+    }
+}
+
+/// An open file that names itself in its errors.
+#[derive(Debug)]
+pub struct InputFile {
+    file: File,
+    path: PathBuf,
+    size: u64,
+}
+
+impl InputFile {
+    /// Opens a file that should hold weights, and refuses the usual impostors.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).map_err(|cause| Error::io("open", path, &cause))?;
+        let file = Self::new(file, path)?;
+        let mut start = [0; 64];
+        let start = &mut start[..file.size.min(64) as usize];
+        file.read_at(0, start)?;
+        text::refuse_placeholder(start).map_err(|e| e.in_file(path))?;
+        Ok(file)
+    }
+
+    /// Takes over `file`, which errors will call `path`.
+    pub fn new(file: File, path: &Path) -> Result<Self> {
+        let size = file.metadata().map_err(|cause| Error::io("read", path, &cause))?.len();
+        Ok(Self { file, path: path.to_owned(), size })
+    }
+}
+
+impl ReadAt for InputFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        positioned_io::ReadAt::read_exact_at(&self.file, offset, out).map_err(|cause| {
+            if cause.kind() != io::ErrorKind::UnexpectedEof {
+                return Error::io("read", &self.path, &cause);
+            }
+            let hint = "let whatever writes the file finish, then try again";
+            Error::fault("source_changed", "it shrank while it was read", hint).in_file(&self.path)
+        })
+    }
+}
+
+/// A stretch of bytes that is known to lie inside its source.
+#[derive(Clone)]
+pub struct Extent {
+    source: Arc<dyn ReadAt>,
+    offset: u64,
+    size: u64,
+}
+
+impl Extent {
+    /// All of `source`.
+    pub fn whole(source: impl ReadAt + 'static) -> Self {
+        Self { size: source.size(), source: Arc::new(source), offset: 0 }
+    }
+
+    /// The `size` bytes from `offset` on, if they are all there.
+    pub fn slice(&self, offset: u64, size: u64) -> Result<Self> {
+        if offset.checked_add(size).is_none_or(|end| end > self.size) {
+            let message = format!(
+                "the file is cut short: it ends at byte {}, but {size} bytes should start at {offset}",
+                self.size
+            );
+            return Err(Error::damaged("truncated", message));
+        }
+        Ok(Self { source: self.source.clone(), offset: self.offset + offset, size })
+    }
+
+    /// Lends the bytes in `range` to `work`, in a buffer that the thread reuses.
+    pub fn with<R>(&self, range: Range<u64>, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+        thread_local!(static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+        let (mut buffer, size) = (SPARE.take(), (range.end - range.start) as usize);
+        if buffer.len() < size {
+            buffer.resize(size, 0);
+        }
+        self.read_at(range.start, &mut buffer[..size])?;
+        let result = work(&buffer[..size]);
+        SPARE.set(buffer);
+        result
+    }
+
+    /// Calls `work` with each of `rows`, where the extent is rows of `row_bytes` bytes.
+    pub fn for_rows(
+        &self,
+        rows: Range<usize>,
+        row_bytes: usize,
+        mut work: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        // Large enough to hide the system call, small enough to be decoded from the L2 cache.
+        const READ_BYTES: usize = 128 << 10;
+        let step = (READ_BYTES / row_bytes).max(1);
+        rows.clone().step_by(step).try_for_each(|first| {
+            let end = rows.end.min(first + step);
+            self.with((first * row_bytes) as u64..(end * row_bytes) as u64, |bytes| {
+                (first..).zip(bytes.chunks_exact(row_bytes)).try_for_each(|(r, row)| work(r, row))
+            })
+        })
+    }
+
+    /// Calls `work` with all the bytes, a piece at a time.
+    pub fn for_pieces(&self, mut work: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        const PIECE: u64 = 256 << 10;
+        (0..self.size.div_ceil(PIECE))
+            .try_for_each(|i| self.with(i * PIECE..self.size.min((i + 1) * PIECE), &mut work))
+    }
+}
+
+impl ReadAt for Extent {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        assert!(offset + out.len() as u64 <= self.size, "read outside a checked extent");
+        self.source.read_at(self.offset + offset, out)
+    }
+}

@@ -1,0 +1,228 @@
+//! One pass over a ternary tensor that keeps only counts and a summary of its scales.
+
+use std::ops::{AddAssign, Range};
+
+use half::{bf16, f16};
+use serde::Serialize;
+
+use crate::{Band, Blemishes, Float, Progress, Result, Run, Seams, Tensor, simd};
+
+/// How many weights there are of each sign.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// Weights below zero.
+    pub negative: u64,
+    /// Weights equal to zero.
+    pub zero: u64,
+    /// Weights above zero.
+    pub positive: u64,
+}
+
+impl Counts {
+    fn of(trits: &[i8]) -> Self {
+        let (mut present, mut negative) = (0, 0);
+        simd::dispatch(
+            #[inline(always)]
+            || {
+                // Byte-wide counters, emptied before they can overflow.
+                for trits in trits.chunks(255 * 64) {
+                    let (whole, rest) = trits.as_chunks::<64>();
+                    let (mut odd, mut below) = ([0_u8; 64], [0_u8; 64]);
+                    for trits in whole {
+                        for lane in 0..64 {
+                            odd[lane] += trits[lane] as u8 & 1;
+                            below[lane] += u8::from(trits[lane] < 0);
+                        }
+                    }
+                    present += odd.iter().map(|&n| u64::from(n)).sum::<u64>();
+                    negative += below.iter().map(|&n| u64::from(n)).sum::<u64>();
+                    present += rest.iter().filter(|&&trit| trit != 0).count() as u64;
+                    negative += rest.iter().filter(|&&trit| trit < 0).count() as u64;
+                }
+            },
+        );
+        Self { negative, zero: trits.len() as u64 - present, positive: present - negative }
+    }
+
+    /// All weights.
+    pub fn total(self) -> u64 {
+        self.zero + self.non_zero()
+    }
+
+    /// The weights that are not zero.
+    pub fn non_zero(self) -> u64 {
+        self.negative + self.positive
+    }
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.negative += other.negative;
+        self.zero += other.zero;
+        self.positive += other.positive;
+    }
+}
+
+/// The weights that share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Grid {
+    /// The height of a group.
+    pub rows: usize,
+    /// The width of a group.
+    pub columns: usize,
+}
+
+/// The range of a tensor's scales, and what narrower types would do to them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Scales {
+    /// The smallest, or infinity if all weights are zero.
+    pub min: f32,
+    /// The largest, or 0 if all weights are zero.
+    pub max: f32,
+    /// The largest relative error of rounding one to F16: 1 on underflow, infinite on overflow.
+    pub f16_error: f32,
+    exact_in_bf16: bool,
+}
+
+impl Scales {
+    const NONE: Self = Self { min: f32::INFINITY, max: 0.0, f16_error: 0.0, exact_in_bf16: true };
+
+    fn add(&mut self, scale: f32) {
+        // Below 2^-14 F16 loses bits; above 65504 it ends.
+        let plainly_exact = scale.to_bits() & 0x1fff == 0 && (6.2e-5..=65504.0).contains(&scale);
+        if !plainly_exact {
+            let error = (f16::from_f32(scale).to_f32() - scale).abs() / scale;
+            self.f16_error = self.f16_error.max(error);
+        }
+        self.exact_in_bf16 &= bf16::from_bits((scale.to_bits() >> 16) as u16).to_f32() == scale;
+        self.min = self.min.min(scale);
+        self.max = self.max.max(scale);
+    }
+
+    /// Whether the whole tensor has at most one scale.
+    pub fn is_uniform(&self) -> bool {
+        self.min >= self.max
+    }
+
+    /// The first of F16, BF16 and F32 that holds every scale exactly.
+    pub fn narrowest(&self) -> Float {
+        match (self.f16_error == 0.0, self.exact_in_bf16) {
+            (true, _) => Float::F16,
+            (_, true) => Float::Bf16,
+            _ => Float::F32,
+        }
+    }
+}
+
+/// All that planning, auditing and loading need to know about a ternary tensor in advance.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Survey {
+    /// The trits.
+    pub counts: Counts,
+    /// Where the scale changes along rows.
+    pub seams: Seams,
+    /// The coarsest grid found that holds the scales.
+    pub grid: Grid,
+    /// The scales.
+    pub scales: Scales,
+    /// What the reader overlooked.
+    pub blemishes: Blemishes,
+}
+
+impl Survey {
+    /// Surveys all of a ternary tensor.
+    pub fn of(tensor: &Tensor, progress: &Progress) -> Result<Self> {
+        Self::of_rows(tensor, std::iter::once(0..tensor.shape.rows()), progress)
+    }
+
+    /// Surveys some rows of a ternary tensor, as if they were all of it.
+    pub fn of_rows(
+        tensor: &Tensor,
+        rows: impl IntoIterator<Item = Range<usize>>,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let mut tally = Tally::new(tensor.shape.columns());
+        for rows in rows {
+            tensor.for_bands(rows, |_, band| {
+                tally.add(band);
+                progress.advance(band.trits().len() as u64)
+            })?;
+        }
+        Ok(tally.finish())
+    }
+}
+
+/// Rows with more runs than this are taken to have scales of their own, which bounds the memory.
+const MAX_SHARDS: usize = 8;
+
+struct Tally {
+    columns: usize,
+    rows: usize,
+    counts: Counts,
+    scales: Scales,
+    blemishes: Blemishes,
+    /// By the column where a run starts, one past the latest end of the run before it.
+    previous_ends: Vec<u32>,
+    /// Each run with its row, while rows may yet turn out to share scales.
+    runs: Option<Vec<(u32, Run)>>,
+}
+
+impl Tally {
+    fn new(columns: usize) -> Self {
+        Self {
+            columns,
+            rows: 0,
+            counts: Counts::default(),
+            scales: Scales::NONE,
+            blemishes: Blemishes::default(),
+            previous_ends: vec![0; columns],
+            runs: Some(Vec::new()),
+        }
+    }
+
+    fn add(&mut self, band: &Band) {
+        self.counts += Counts::of(band.trits());
+        self.blemishes.merge(band.blemishes);
+        for runs in (0..band.rows()).map(|row| band.runs(row)) {
+            runs.iter().for_each(|run| self.scales.add(run.scale));
+            for pair in runs.windows(2) {
+                let end = &mut self.previous_ends[pair[1].first as usize];
+                *end = (pair[0].last + 1).max(*end);
+            }
+            match &mut self.runs {
+                Some(kept) if runs.len() <= MAX_SHARDS => {
+                    kept.extend(runs.iter().map(|&run| (self.rows as u32, run)));
+                }
+                _ => self.runs = None,
+            }
+            self.rows += 1;
+        }
+    }
+
+    fn finish(self) -> Survey {
+        let mut seams = Seams::default();
+        let ends = self.previous_ends.iter().zip(0..).filter(|&(&end, _)| end > 0);
+        seams.extend(ends.map(|(end, first)| (end - 1, first)));
+        let columns = seams.widest(self.columns);
+        let grid = Grid { rows: self.group_rows(columns), columns };
+        Survey { counts: self.counts, seams, grid, scales: self.scales, blemishes: self.blemishes }
+    }
+
+    /// The same search as along rows, down each column of groups.
+    fn group_rows(&self, width: usize) -> usize {
+        let Some(runs) = &self.runs else { return 1 };
+        let mut seams = Seams::default();
+        let mut above: Vec<Option<(u32, f32)>> = vec![None; self.columns.div_ceil(width)];
+        for &(row, run) in runs {
+            for above in &mut above[run.first as usize / width..=run.last as usize / width] {
+                match above.replace((row, run.scale)) {
+                    // No group of two or more rows can part rows 0 and 1.
+                    Some((_, scale)) if scale != run.scale && row == 1 => return 1,
+                    Some((last, scale)) if scale != run.scale => seams.add(last, row),
+                    _ => {}
+                }
+            }
+        }
+        seams.widest(self.rows.max(1))
+    }
+}

@@ -1,0 +1,261 @@
+//! Tensors that are computed from other tensors as they are read.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{
+    Band, Cost, Data, Dense, DenseRows, Encoding, Error, Progress, Result, Shape, Span, Tensor,
+    TritRows,
+};
+
+/// Rows of other tensors in a new order: `pieces` cuts a range of ours into ranges of theirs.
+struct Rearranged<F> {
+    parts: Vec<Data>,
+    pieces: F,
+}
+
+type Pieces = Vec<(usize, Range<usize>)>;
+
+impl<F: Fn(Range<usize>) -> Pieces + Send + Sync> TritRows for Rearranged<F> {
+    fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+        (self.pieces)(rows).into_iter().try_for_each(|(part, rows)| match &self.parts[part] {
+            Data::Ternary(part) => part.read(rows, band),
+            Data::Dense(_) => unreachable!("the parts are of one kind"),
+        })
+    }
+}
+
+impl<F: Fn(Range<usize>) -> Pieces + Send + Sync> DenseRows for Rearranged<F> {
+    fn read(&self, rows: Range<usize>, mut out: &mut [u8]) -> Result<()> {
+        let row_bytes = out.len() / rows.len();
+        for (part, rows) in (self.pieces)(rows) {
+            let Data::Dense(part) = &self.parts[part] else { unreachable!("as above") };
+            let (piece, rest) = out.split_at_mut(rows.len() * row_bytes);
+            part.rows.read(rows, piece)?;
+            out = rest;
+        }
+        Ok(())
+    }
+}
+
+fn rearranged(
+    parts: Vec<Data>,
+    pieces: impl Fn(Range<usize>) -> Pieces + Send + Sync + 'static,
+) -> Data {
+    match parts[0] {
+        Data::Ternary(_) => Data::Ternary(Arc::new(Rearranged { parts, pieces })),
+        Data::Dense(Dense { encoding, .. }) => {
+            Data::Dense(Dense { encoding, rows: Arc::new(Rearranged { parts, pieces }) })
+        }
+    }
+}
+
+/// Cuts `rows` at the multiples of `height`, into a block's number and rows within it.
+pub fn blocks(rows: Range<usize>, height: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (rows.start / height..rows.end.div_ceil(height)).map(move |block| {
+        let start = block * height;
+        (block, rows.start.max(start) - start..(rows.end - start).min(height))
+    })
+}
+
+/// One tensor of experts from a matrix for each.
+pub fn stack(name: &str, experts: &[Tensor]) -> Result<Tensor> {
+    let first = &experts[0];
+    let kind = |tensor: &Tensor| (tensor.shape.clone(), tensor.encoding());
+    if let Some(odd) = experts.iter().find(|expert| kind(expert) != kind(first)) {
+        let message = format!("differs in shape or kind from `{}`", first.name);
+        return Err(Error::damaged("inconsistent", message).in_tensor(&odd.name));
+    }
+    let height = first.shape.rows();
+    let mut cost = Cost::default();
+    experts.iter().for_each(|expert| cost += expert.cost);
+    let parts = experts.iter().map(|expert| expert.data.clone()).collect();
+    Ok(Tensor {
+        name: name.to_owned(),
+        shape: Shape::of(&[experts.len(), height, first.shape.columns()])?,
+        data: rearranged(parts, move |rows| blocks(rows, height).collect()),
+        stored_as: first.stored_as,
+        cost,
+    })
+}
+
+/// The rows of each head with its two halves dealt alternately, as adjacent rope pairs need.
+pub fn interleave_heads(tensor: &Tensor, head_size: usize) -> Tensor {
+    let half = head_size / 2;
+    let source = move |row: usize| row - row % head_size + row % head_size / 2 + row % 2 * half;
+    tensor.with_data(match &tensor.data {
+        Data::Ternary(rows) => Data::Ternary(Arc::new(Interleaved { rows: rows.clone(), half })),
+        Data::Dense(_) => rearranged(vec![tensor.data.clone()], move |rows| {
+            rows.map(|row| (0, source(row)..source(row) + 1)).collect()
+        }),
+    })
+}
+
+/// Reads the two halves of a head as two ranges, rather than row by row.
+struct Interleaved {
+    rows: Arc<dyn TritRows>,
+    half: usize,
+}
+
+impl TritRows for Interleaved {
+    fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+        let mut halves = [Band::new(band.columns()), Band::new(band.columns())];
+        for (head, rows) in blocks(rows, 2 * self.half) {
+            for (parity, half) in halves.iter_mut().enumerate() {
+                let start = (2 * head + parity) * self.half;
+                let place = |row: usize| start + (row + 1 - parity) / 2;
+                half.clear();
+                self.rows.read(place(rows.start)..place(rows.end), half)?;
+                band.blemishes.merge(half.blemishes);
+            }
+            rows.enumerate().for_each(|(i, row)| band.push_row(&halves[row % 2], i / 2));
+        }
+        Ok(())
+    }
+}
+
+/// The values of `tensor` in another type: a float type, Q8_0 or Q6_K.
+pub fn encode(tensor: &Tensor, encoding: Encoding) -> Result<Tensor> {
+    if tensor.encoding() == Some(encoding) {
+        return Ok(tensor.clone());
+    }
+    let columns = tensor.shape.columns();
+    if !columns.is_multiple_of(encoding.block) {
+        let Encoding { name, block, .. } = encoding;
+        let message = format!("{name} needs a multiple of {block} weights in a row, not {columns}");
+        let hint = "pass --embeddings f16 or keep";
+        return Err(Error::refused("does_not_fit", message, hint).in_tensor(&tensor.name));
+    }
+    let rows = Arc::new(Encoded { source: tensor.clone(), encoding });
+    Ok(tensor.with_data(Data::Dense(Dense { encoding, rows })))
+}
+
+struct Encoded {
+    source: Tensor,
+    encoding: Encoding,
+}
+
+impl DenseRows for Encoded {
+    fn read(&self, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
+        let mut values = vec![0.0; rows.len() * self.source.shape.columns()];
+        self.source.read_values(rows, &mut values)?;
+        let mut bytes = Vec::with_capacity(out.len());
+        self.encoding.encode(&values, &mut bytes);
+        if self.encoding == Encoding::F16 && crate::Float::F16.check_finite(&bytes).is_err() {
+            let hint = "pass --embeddings keep";
+            return Err(Error::refused("does_not_fit", "a value is too large for F16", hint));
+        }
+        out.copy_from_slice(&bytes);
+        Ok(())
+    }
+}
+
+/// The same trits with their scales changed.
+struct Rescaled<F> {
+    rows: Arc<dyn TritRows>,
+    width: usize,
+    /// From the magnitudes in a group of `width` to its new scale.
+    scale: F,
+}
+
+impl<F: Fn(&[f32]) -> f32 + Send + Sync> TritRows for Rescaled<F> {
+    fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+        let (mut source, mut values) = (Band::new(band.columns()), vec![0.0; band.columns()]);
+        self.rows.read(rows, &mut source)?;
+        band.blemishes.merge(source.blemishes);
+        (0..source.rows()).try_for_each(|row| {
+            source.values(row, &mut values);
+            let scales: Vec<f32> = values.chunks(self.width).map(&self.scale).collect();
+            band.open_row().copy_from_slice(source.row(row));
+            band.close_row(self.width, &scales)
+        })
+    }
+}
+
+/// The sum of the magnitudes, and how many are not zero.
+fn magnitudes(values: &[f32]) -> (f64, u64) {
+    values.iter().fold((0.0, 0), |(sum, n), v| (sum + f64::from(v.abs()), n + u64::from(*v != 0.0)))
+}
+
+/// A ternary tensor with one scale for each `span`: the mean magnitude of its non-zero weights,
+/// which gives the least squared error that leaves the trits as they are.
+pub fn merge_scales(tensor: &Tensor, span: Span, progress: &Progress) -> Result<Tensor> {
+    let Data::Ternary(rows) = &tensor.data else { return Ok(tensor.clone()) };
+    let (rows, columns) = (rows.clone(), tensor.shape.columns());
+    let mean = |(sum, count): (f64, u64)| (sum / count.max(1) as f64) as f32;
+    let merged: Arc<dyn TritRows> = match span {
+        Span::Columns(width) => {
+            let scale = move |values: &[f32]| mean(magnitudes(values));
+            Arc::new(Rescaled { rows, width: width.clamp(1, columns), scale })
+        }
+        Span::Tensor => {
+            let (mut values, mut total) = (vec![0.0; columns], (0.0, 0));
+            tensor.for_bands(0..tensor.shape.rows(), |_, band| {
+                for row in 0..band.rows() {
+                    band.values(row, &mut values);
+                    let (sum, count) = magnitudes(&values);
+                    total = (total.0 + sum, total.1 + count);
+                }
+                progress.advance(0)
+            })?;
+            Arc::new(Rescaled { rows, width: columns, scale: move |_: &[f32]| mean(total) })
+        }
+    };
+    Ok(tensor.with_data(Data::Ternary(merged)))
+}
+
+/// A ternary tensor with every scale multiplied by `factor`.
+pub fn multiply(tensor: &Tensor, factor: f32) -> Tensor {
+    struct Multiplied(Arc<dyn TritRows>, f32);
+
+    impl TritRows for Multiplied {
+        fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+            let mut source = Band::new(band.columns());
+            self.0.read(rows, &mut source)?;
+            band.blemishes.merge(source.blemishes);
+            (0..source.rows()).try_for_each(|row| band.push_multiplied(&source, row, self.1))
+        }
+    }
+
+    let Data::Ternary(rows) = &tensor.data else { unreachable!("{} is dense", tensor.name) };
+    tensor.with_data(Data::Ternary(Arc::new(Multiplied(rows.clone(), factor))))
+}
+
+/// The root mean square of the change from `before` to `after`, relative to that of `before`.
+pub fn relative_error(before: &Tensor, after: &Tensor, progress: &Progress) -> Result<f64> {
+    let (columns, mut change, mut size) = (before.shape.columns(), 0.0, 0.0);
+    for rows in crate::bands(0..before.shape.rows(), columns) {
+        let (mut old, mut new) = (vec![0.0; rows.len() * columns], vec![0.0; rows.len() * columns]);
+        before.read_values(rows.clone(), &mut old)?;
+        after.read_values(rows, &mut new)?;
+        for (&old, &new) in old.iter().zip(&new) {
+            change += f64::from(new - old).powi(2);
+            size += f64::from(old).powi(2);
+        }
+        progress.advance(old.len() as u64)?;
+    }
+    Ok(if change == 0.0 { 0.0 } else { (change / size).sqrt() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_range_of_an_interleaved_tensor_takes_scales_along_with_rows() {
+        let mut band = Band::new(1);
+        for row in 1..=12 {
+            band.open_row().fill(1);
+            band.close_row(1, &[row as f32]).unwrap();
+        }
+        let ternary = Tensor::from_trits("q", Shape::of(&[12, 1]).unwrap(), band);
+        let expected = [1., 4., 2., 5., 3., 6., 7., 10., 8., 11., 9., 12.];
+        for tensor in [encode(&ternary, Encoding::F32).unwrap(), ternary] {
+            for rows in (0..12).flat_map(|start| (start + 1..=12).map(move |end| start..end)) {
+                let mut values = vec![0.0; rows.len()];
+                interleave_heads(&tensor, 6).read_values(rows.clone(), &mut values).unwrap();
+                assert_eq!(values, expected[rows]);
+            }
+        }
+    }
+}
