@@ -1,0 +1,106 @@
+//! The command line: one thin file per command, over the facade.
+//!
+//! A command turns its arguments into a task and the task's report into an [`Outcome`]. Only
+//! [`Console`] prints.
+
+mod console;
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::console::{Console, Outcome};
+use crate::{Context, Error, Progress, Result};
+
+const EXAMPLES: &str = "\
+Examples:
+  tritpack convert hf:microsoft/bitnet-b1.58-2B-4T --for ik_llama.cpp --verify
+  tritpack inspect model.gguf --html report.html
+  tritpack verify model.gguf --against checkpoint/
+  tritpack run model.gguf --chat -p 'Why is the sky blue?'
+
+Exit codes: 0 success, 1 a failed verification or audit limit, 2 refused input or usage,
+3 a disk, network or device fault worth retrying, 130 interrupted.";
+
+/// Convert ternary LLM checkpoints to GGUF, audit them, and verify them by decoding.
+#[derive(Parser)]
+#[command(name = "tritpack", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object, on failure too
+    #[arg(long, global = true, help_heading = "Common options")]
+    json: bool,
+    /// Threads to use [default: one for each core]
+    #[arg(long, global = true, value_name = "N", help_heading = "Common options")]
+    threads: Option<NonZeroUsize>,
+    /// Show no progress and no warnings
+    #[arg(long, short, global = true, help_heading = "Common options")]
+    quiet: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(tritpack completions bash)")]
+    Completions {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Command {
+    fn run(self, _context: &Context, _console: &Console) -> Result<Outcome> {
+        match self {
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "tritpack", &mut script);
+                let script = String::from_utf8_lossy(&script);
+                Ok(Outcome::new(&serde_json::json!({ "script": script }), script.as_ref()))
+            }
+        }
+    }
+}
+
+/// Runs the command line with these arguments, which do not include the program's name, and
+/// returns the exit code.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments: Vec<OsString> = ["tritpack".into()].into_iter().chain(arguments).collect();
+    let cli = match Cli::try_parse_from(&arguments) {
+        Ok(cli) => cli,
+        Err(error) => return refuse_usage(&error, arguments.iter().any(|a| a == "--json")),
+    };
+    let progress = Progress::default();
+    cancel_on_signal(progress.clone());
+    let mut context = Context::default().progress(progress.clone());
+    if let Some(threads) = cli.threads {
+        context = context.threads(threads);
+    }
+    let console = Console::new(cli.json, cli.quiet);
+    let outcome = console.watch(&progress, || cli.command.run(&context, &console));
+    console.finish(outcome)
+}
+
+fn refuse_usage(error: &clap::Error, json: bool) -> u8 {
+    if json && error.use_stderr() {
+        let text = error.to_string();
+        let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+        return Console::new(true, true).finish(Err(Error::usage(cause, "see `tritpack --help`")));
+    }
+    // With the terminal gone there is no one left to tell.
+    let _ = error.print();
+    error.exit_code() as u8
+}
+
+/// The first Ctrl-C or SIGTERM lets the work clean up after itself. The second does not wait.
+fn cancel_on_signal(progress: Progress) {
+    let mut asked = false;
+    // This fails only where the embedding program has a handler of its own, which then decides.
+    let _ = ctrlc::set_handler(move || {
+        if std::mem::replace(&mut asked, true) {
+            std::process::exit(console::INTERRUPTED.into());
+        }
+        progress.cancel();
+    });
+}

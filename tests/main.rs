@@ -1,0 +1,3 @@
+//! End-to-end tests of the real command, one module per subject.
+
+mod support;
