@@ -1,1 +1,20 @@
-//! x
+//! Reads checkpoints, from folders and from the Hugging Face Hub, as a
+//! [`Model`](tritpack_ternary::Model).
+//!
+//! `container` finds the stored tensors, `storage` reads them as trits or values, `graph` checks
+//! them against the config and gives them GGUF's names, and `tokenizer` adds the vocabulary.
+//!
+//! This crate is internal. The supported interface is the `tritpack` crate.
+#![forbid(unsafe_code)]
+
+mod checkpoint;
+mod container;
+mod graph;
+mod hub;
+mod json;
+mod location;
+mod storage;
+mod tokenizer;
+
+pub use checkpoint::{open, open_with};
+pub use location::{Location, locate};

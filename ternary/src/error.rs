@@ -92,6 +92,14 @@ impl Error {
         Self::refused(code, message, hint)
     }
 
+    /// For a projection of floats that are neither ternary nor declared to be master weights.
+    pub fn not_ternary(tensor: &str) -> Self {
+        let hint = "if these are the master weights of a model that was trained ternary, pass \
+                    --absmean with its rule; on an ordinary model --absmean rounds every weight \
+                    to -1, 0 or 1, which ruins it";
+        Self::refused("not_ternary", "its weights are not ternary", hint).in_tensor(tensor)
+    }
+
     pub fn usage(message: impl Into<String>, hint: impl Into<String>) -> Self {
         Self::refused("usage", message, hint)
     }

@@ -20,6 +20,11 @@ pub struct Model {
     pub architecture: Result<Architecture>,
     /// The tokenizer, or why it is not understood.
     pub vocabulary: Result<Arc<Vocabulary>>,
+    /// Whether each projection is ternary or declared not to be, or else [`Error::not_ternary`]
+    /// for the first that is neither. Only conversion minds.
+    ///
+    /// [`Error::not_ternary`]: crate::Error::not_ternary
+    pub ternary: Result<()>,
     /// What the order of the query and key rows means.
     pub pairing: Pairing,
     /// How the activations are rounded.

@@ -1,0 +1,52 @@
+//! Safetensors: a little-endian u64, that many bytes of JSON, then the tensors back to back.
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use tritpack_ternary::{Encoding, Error, Extent, ReadAt, Result, Shape, limits};
+
+use super::{Element, Stored};
+use crate::json::check_value_count;
+
+pub(super) fn read(file: &Extent) -> Result<Vec<(String, Stored)>> {
+    let mut length = [0; 8];
+    file.slice(0, 8)?.read_at(0, &mut length)?;
+    let length = u64::from_le_bytes(length);
+    let mut header = vec![0; limits::HEADER_BYTES.check(length)?];
+    file.slice(8, length)?.read_at(0, &mut header)?;
+    check_value_count(&header)?;
+    // This checks that each tensor has the size of its shape, and starts where the last one ended.
+    let metadata: Metadata = serde_json::from_slice(&header).map_err(|cause| {
+        Error::damaged("invalid_safetensors", format!("invalid safetensors header: {cause}"))
+    })?;
+    let data = file.slice(8 + length, metadata.data_len() as u64)?;
+    if let extra @ 1.. = file.size() - 8 - length - data.size() {
+        let message = format!("{extra} bytes follow the last tensor");
+        return Err(Error::damaged("invalid_safetensors", message));
+    }
+    let mut tensors: Vec<_> = metadata.tensors().into_iter().collect();
+    tensors.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    let tensors = tensors.into_iter().map(|(name, info)| {
+        let stored = stored(info, &data).map_err(|e| e.in_tensor(&name))?;
+        Ok((name, stored))
+    });
+    tensors.collect()
+}
+
+fn stored(info: &TensorInfo, data: &Extent) -> Result<Stored> {
+    let element = match info.dtype {
+        Dtype::F16 => Element::Plain(Encoding::F16),
+        Dtype::BF16 => Element::Plain(Encoding::BF16),
+        Dtype::F32 => Element::Plain(Encoding::F32),
+        Dtype::F64 => Element::Plain(Encoding::F64),
+        Dtype::I8 | Dtype::BOOL => Element::Plain(Encoding::I8),
+        Dtype::I16 => Element::Plain(Encoding::I16),
+        Dtype::I32 => Element::Plain(Encoding::I32),
+        Dtype::I64 => Element::Plain(Encoding::I64),
+        Dtype::U8 => Element::U8,
+        Dtype::U32 => Element::U32,
+        _ => Element::Other,
+    };
+    let (start, end) = info.data_offsets;
+    let bytes = data.slice(start as u64, (end - start) as u64)?;
+    Ok(Stored { element, shape: Shape::of(&info.shape)?, bytes })
+}

@@ -1,0 +1,144 @@
+//! Rope settings, as transformers' `modeling_rope_utils.py` computes them.
+//!
+//! transformers 4 writes `rope_theta` and `rope_scaling`; transformers 5 puts both into
+//! `rope_parameters`.
+
+use std::f64::consts::TAU;
+
+use tritpack_ternary::{Architecture, Result, RopeScaling, Shape, Tensor};
+
+use crate::json::Node;
+
+const UNSUPPORTED: &str = "unsupported_rope";
+
+fn settings(config: Node) -> Node {
+    let old = config.at("rope_scaling");
+    if old.members().next().is_some() { old } else { config.at("rope_parameters").or(old) }
+}
+
+pub(super) fn base(config: Node) -> Node {
+    let key = "rope_theta";
+    settings(config).at(key).or(config.at(key)).or(config.at("rope_parameters").at(key))
+}
+
+/// The scaling, and the divisors of the frequencies where it has any.
+pub(super) fn scaling(config: Node, model: &Architecture) -> Result<(RopeScaling, Vec<Tensor>)> {
+    let settings = settings(config);
+    if settings.is_set() && !settings.value.is_object() {
+        return Err(settings.invalid("an object"));
+    }
+    let key = "original_max_position_embeddings";
+    let original_context = config.at(key).or(settings.at(key)).get_or(model.context)?;
+    let rope = Rope { settings, model, original_context };
+    let kind = settings.at("rope_type").or(settings.at("type"));
+    match kind.get_or("default")? {
+        "default" => rope.only(&[]).map(|()| (RopeScaling::None, Vec::new())),
+        "linear" => rope.linear(),
+        "llama3" => rope.llama3(),
+        "yarn" => rope.yarn(),
+        "longrope" => rope.long(),
+        _ => Err(kind.unsupported(UNSUPPORTED)),
+    }
+}
+
+struct Rope<'a> {
+    settings: Node<'a>,
+    model: &'a Architecture,
+    original_context: usize,
+}
+
+impl Rope<'_> {
+    /// Refuses settings other than `known` and those that every kind has.
+    fn only(&self, known: &[&str]) -> Result<()> {
+        let common = ["rope_type", "type", "rope_theta", "original_max_position_embeddings"];
+        let mut unknown = self.settings.members().filter(|setting| match setting.key {
+            "partial_rotary_factor" => setting.value.as_f64() != Some(1.0),
+            key => !common.contains(&key) && !known.contains(&key),
+        });
+        unknown.next().map_or(Ok(()), |setting| Err(setting.unsupported(UNSUPPORTED)))
+    }
+
+    fn factor(&self) -> Result<f64> {
+        self.settings.at("factor").get_or(self.model.context as f64 / self.original_context as f64)
+    }
+
+    fn linear(&self) -> Result<(RopeScaling, Vec<Tensor>)> {
+        self.only(&["factor"])?;
+        Ok((RopeScaling::Linear(self.settings.at("factor").require::<f64>()? as f32), Vec::new()))
+    }
+
+    /// Long waves are stretched by the factor, short ones are not, and those between in part.
+    fn llama3(&self) -> Result<(RopeScaling, Vec<Tensor>)> {
+        let keys = ["factor", "low_freq_factor", "high_freq_factor"];
+        self.only(&keys)?;
+        let [factor, low, high] = keys.map(|key| self.settings.at(key).require::<f64>());
+        let (factor, low, high) = (factor?, low?, high?);
+        let pairs = self.model.head_size / 2;
+        let divisors = (0..pairs).map(|pair| {
+            let wavelength = TAU * f64::from(self.model.rope_base).powf(pair as f64 / pairs as f64);
+            let turns = self.original_context as f64 / wavelength;
+            let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+            (1.0 / (kept + (1.0 - kept) / factor)) as f32
+        });
+        let divisors = self.divisors("rope_freqs", self.settings, &divisors.collect::<Vec<_>>())?;
+        Ok((RopeScaling::None, vec![divisors]))
+    }
+
+    /// Engines have YaRN's usual ramp and magnitude only.
+    fn yarn(&self) -> Result<(RopeScaling, Vec<Tensor>)> {
+        self.only(&[
+            "factor",
+            "attention_factor",
+            "beta_fast",
+            "beta_slow",
+            "truncate",
+            "finetuned",
+        ])?;
+        let (factor, truncate) = (self.factor()?, self.settings.at("truncate"));
+        if factor < 1.0 {
+            return Err(self.settings.at("factor").invalid("at least 1"));
+        }
+        if !truncate.get_or(true)? {
+            return Err(truncate.unsupported(UNSUPPORTED));
+        }
+        let usual = [
+            ("attention_factor", 0.1 * factor.ln() + 1.0),
+            ("beta_fast", 32.0),
+            ("beta_slow", 1.0),
+        ];
+        for (setting, usual) in usual.map(|(key, usual)| (self.settings.at(key), usual)) {
+            if (setting.get_or(usual)? - usual).abs() > 1e-6 {
+                return Err(setting.unsupported(UNSUPPORTED));
+            }
+        }
+        let original_context = self.original_context;
+        Ok((RopeScaling::Yarn { factor: factor as f32, original_context }, Vec::new()))
+    }
+
+    fn long(&self) -> Result<(RopeScaling, Vec<Tensor>)> {
+        self.only(&["factor", "attention_factor", "long_factor", "short_factor"])?;
+        let original_context = self.original_context;
+        let usual = (1.0 + self.factor()?.max(1.0).ln() / (original_context as f64).ln()).sqrt();
+        let magnitude = self.settings.at("attention_factor").get_or(usual)? as f32;
+        let list = |key, name| {
+            let setting = self.settings.at(key);
+            let values = setting.items().map(|item| Ok(item.require::<f64>()? as f32));
+            self.divisors(name, setting, &values.collect::<Result<Vec<_>>>()?)
+        };
+        let long = list("long_factor", "rope_factors_long")?;
+        let short = list("short_factor", "rope_factors_short")?;
+        // One set of divisors is all that is left then, and more engines can run that.
+        if magnitude == 1.0 && long.values()? == short.values()? {
+            return Ok((RopeScaling::None, vec![list("long_factor", "rope_freqs")?]));
+        }
+        Ok((RopeScaling::Long { magnitude, original_context }, vec![long, short]))
+    }
+
+    fn divisors(&self, name: &str, origin: Node, values: &[f32]) -> Result<Tensor> {
+        let pairs = self.model.head_size / 2;
+        if values.len() != pairs || !values.iter().all(|value| value.is_finite() && *value > 0.0) {
+            return Err(origin.invalid(&format!("the source of {pairs} factors above zero")));
+        }
+        Ok(Tensor::from_values(format!("{name}.weight"), Shape::of(&[pairs])?, values))
+    }
+}

@@ -1,0 +1,137 @@
+//! Names of things on the Hub: `hf:owner/name[@revision][/file]`, or a page's address.
+
+use tritpack_ternary::{Error, Result};
+
+const SITES: [&str; 3] = ["huggingface.co/", "www.huggingface.co/", "hf.co/"];
+
+/// A model repository, or a place in one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Address {
+    pub(super) owner: String,
+    pub(super) name: String,
+    pub(super) revision: String,
+    /// A file or folder in the repository. Empty for its root.
+    pub(super) path: String,
+}
+
+impl Address {
+    /// `None` if `source` does not mean the Hub at all.
+    pub(crate) fn parse(source: &str) -> Option<Result<Self>> {
+        let bare = source.trim_start_matches("https://").trim_start_matches("http://");
+        let address = match SITES.iter().find_map(|site| bare.strip_prefix(site)) {
+            Some(page) => Self::from_page(page),
+            None => Self::from_id(source.strip_prefix("hf:")?.trim_start_matches("//")),
+        };
+        Some(address.ok_or_else(|| {
+            let hint =
+                "write `hf:owner/name`, `hf:owner/name@revision` or `hf:owner/name/file.gguf`";
+            Error::usage(format!("`{source}` names no model on the Hub"), hint)
+        }))
+    }
+
+    fn from_id(id: &str) -> Option<Self> {
+        let (owner, rest) = id.split_once('/')?;
+        let (repository, _) = rest.split_once('/').unwrap_or((rest, ""));
+        match repository.split_once('@') {
+            Some((name, _)) => Self::new(owner, name, &rest[name.len() + 1..]),
+            None => Self::new(owner, repository, &format!("main{}", &rest[repository.len()..])),
+        }
+    }
+
+    fn from_page(page: &str) -> Option<Self> {
+        let mut parts = page.split(['?', '#']).next()?.splitn(4, '/');
+        let (owner, name) = (parts.next()?, parts.next()?);
+        match (owner, parts.next().unwrap_or_default()) {
+            ("datasets" | "spaces" | "collections", _) => None,
+            (_, "tree" | "blob" | "resolve" | "raw" | "commit") => {
+                Self::new(owner, name, parts.next()?)
+            }
+            _ => Self::new(owner, name.trim_end_matches(".git"), "main"),
+        }
+    }
+
+    /// `place` is a revision, then any path. Only a pull request's revision has slashes of its own.
+    fn new(owner: &str, name: &str, place: &str) -> Option<Self> {
+        let parts = place.trim_end_matches('/').split('/').map(|part| {
+            percent_encoding::percent_decode_str(part).decode_utf8().ok().map(String::from)
+        });
+        let parts: Vec<String> = parts.collect::<Option<_>>()?;
+        let (revision, path) = parts.split_at_checked(if parts[0] == "refs" { 3 } else { 1 })?;
+        let (revision, path) = (revision.join("/"), path.join("/"));
+        let is_word = |word: &str| {
+            is_relative(word)
+                && word.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
+        };
+        (is_word(owner)
+            && is_word(name)
+            && is_relative(&revision)
+            && (path.is_empty() || is_relative(&path)))
+        .then(|| Self { owner: owner.into(), name: name.into(), revision, path })
+    }
+}
+
+/// Whether `path` stays inside the folder that it is joined to, on every platform.
+pub(super) fn is_relative(path: &str) -> bool {
+    path.split('/')
+        .all(|part| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':', '\0']))
+}
+
+/// The name of a part of a split GGUF, `STEM-00001-of-00003.gguf`.
+pub(crate) struct SplitPart<'a> {
+    pub(crate) stem: &'a str,
+    count: u32,
+    extension: &'a str,
+}
+
+pub(crate) fn split_part(file: &str) -> Option<SplitPart<'_>> {
+    let (numbered, extension) = file.split_at(file.rfind(".gguf")?);
+    let (first, count) = numbered.rsplit_once("-of-")?;
+    let (stem, number) = first.rsplit_once('-')?;
+    let parse = |digits: &str| digits.parse::<u32>().ok().filter(|&n| n > 0 && digits.len() == 5);
+    parse(number).and(parse(count)).map(|count| SplitPart { stem, count, extension })
+}
+
+impl SplitPart<'_> {
+    /// The names of all the parts, in order.
+    #[cfg_attr(not(feature = "hub"), allow(dead_code))]
+    pub(super) fn all(&self) -> Vec<String> {
+        let Self { stem, count, extension } = self;
+        (1..=*count).map(|number| format!("{stem}-{number:05}-of-{count:05}{extension}")).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_and_pasted_addresses_name_the_same_things() {
+        for (source, revision, path) in [
+            ("hf:o/n", "main", ""),
+            ("hf:o/n@v1/dir/f.gguf", "v1", "dir/f.gguf"),
+            ("hf:o/n/a@b.gguf", "main", "a@b.gguf"),
+            ("hf:o/n@refs/pr/3", "refs/pr/3", ""),
+            ("https://huggingface.co/o/n/", "main", ""),
+            ("huggingface.co/o/n?library=transformers#usage", "main", ""),
+            ("https://huggingface.co/o/n/tree/refs%2Fpr%2F3", "refs/pr/3", ""),
+            ("https://hf.co/o/n/resolve/v1/a%20b.gguf?download=true", "v1", "a b.gguf"),
+        ] {
+            let expected = Address {
+                owner: "o".into(),
+                name: "n".into(),
+                revision: revision.into(),
+                path: path.into(),
+            };
+            assert_eq!(Address::parse(source).unwrap().unwrap(), expected, "{source}");
+        }
+    }
+
+    #[test]
+    fn a_path_is_not_an_address_and_an_address_cannot_leave_the_cache() {
+        assert!(Address::parse("owner/name").is_none());
+        for source in ["hf:name", "hf:o/..", "hf:o/n@..", "hf:o/n/%2E%2E%2Fx", "hf.co/datasets/o/n"]
+        {
+            assert!(Address::parse(source).unwrap().is_err(), "{source}");
+        }
+    }
+}

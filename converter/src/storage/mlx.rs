@@ -1,0 +1,204 @@
+//! MLX's affine quantization.
+//!
+//! The tensor is U32 words of codes, lowest bits first along the row. Each group of a row has a
+//! scale and a bias, in two more tensors, and a weight is `code * scale + bias`. Two-bit codes are
+//! trits plus one where the bias is minus the scale.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tritpack_ternary::{
+    Band, Blemishes, Cost, Data, Dense, DenseRows, Encoding, Error, Extent, ReadAt, Result, Shape,
+    Tensor, TritRows, simd,
+};
+
+use crate::container::Stored;
+use crate::json::Node;
+
+/// The smallest normal F16. Below it, scales and biases round so coarsely that they can part.
+const SUBNORMAL: f32 = 1.0 / 16384.0;
+/// How far they may part: four steps of F16. One row of Bonsai 27B's embedding is two steps off.
+const SUBNORMAL_TOLERANCE: f32 = 4.0 / 16_777_216.0;
+
+/// The tensor `module.weight`. It is ternary if it has two bits, and otherwise F32.
+pub(super) fn tensor(
+    module: &str,
+    codes: &Stored,
+    [scales, biases]: [Tensor; 2],
+    settings: Node,
+) -> Result<Tensor> {
+    let setting = |key| settings.at(module).at(key).or(settings.at(key));
+    let (bits, group): (usize, usize) =
+        (setting("bits").require()?, setting("group_size").require()?);
+    if setting("mode").get_or("affine")? != "affine" {
+        return Err(setting("mode").unsupported("unsupported_quantization"));
+    }
+    if !matches!(bits, 2 | 4 | 8) {
+        return Err(setting("bits").unsupported("unsupported_quantization"));
+    }
+    let mut dimensions = codes.shape.dimensions().to_vec();
+    let columns = codes.shape.columns() * 32 / bits;
+    dimensions.pop();
+    let shape = Shape::of(&[&dimensions[..], &[columns]].concat())?;
+    let covers =
+        |t: &Tensor| t.shape.rows() == shape.rows() && t.shape.columns() * group == columns;
+    if !covers(&scales) || !covers(&biases) {
+        let message =
+            format!("its scales and biases are not one for each {group} of {shape} weights");
+        return Err(Error::damaged("inconsistent", message));
+    }
+    let cost =
+        Cost::symbols(codes.bytes.size()).with_scales(scales.cost.bytes() + biases.cost.bytes());
+    let rows = Arc::new(Affine { codes: codes.bytes.clone(), scales, biases, bits, group });
+    let (data, stored_as) = match bits {
+        2 => (Data::Ternary(rows), "MLX2"),
+        4 => (Data::Dense(Dense { encoding: Encoding::F32, rows }), "MLX4"),
+        _ => (Data::Dense(Dense { encoding: Encoding::F32, rows }), "MLX8"),
+    };
+    Ok(Tensor { name: format!("{module}.weight"), shape, data, stored_as, cost })
+}
+
+struct Affine {
+    codes: Extent,
+    scales: Tensor,
+    biases: Tensor,
+    bits: usize,
+    group: usize,
+}
+
+impl Affine {
+    /// Calls `work` with each row's number, codes, scales and biases.
+    fn for_rows(
+        &self,
+        rows: Range<usize>,
+        mut work: impl FnMut(usize, &[u8], &mut [f32], &[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let groups = self.scales.shape.columns();
+        let (mut scales, mut biases) =
+            (vec![0.0; rows.len() * groups], vec![0.0; rows.len() * groups]);
+        self.scales.read_values(rows.clone(), &mut scales)?;
+        self.biases.read_values(rows.clone(), &mut biases)?;
+        self.codes.for_rows(rows.clone(), groups * self.group * self.bits / 8, |row, codes| {
+            let start = (row - rows.start) * groups;
+            work(row, codes, &mut scales[start..][..groups], &biases[start..][..groups])
+        })
+    }
+}
+
+impl TritRows for Affine {
+    fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+        self.for_rows(rows, |row, codes, scales, biases| {
+            let (trits, mut blemishes) = (band.open_row(), Blemishes::default());
+            let has_code_three = unpack(codes, trits);
+            for ((trits, scale), &bias) in
+                trits.chunks_mut(self.group).zip(&mut *scales).zip(biases)
+            {
+                if bias != -*scale || (has_code_three && trits.contains(&2)) {
+                    *scale = reread(trits, *scale, bias, &mut blemishes)
+                        .ok_or_else(|| not_ternary(row))?;
+                }
+            }
+            band.blemishes.merge(blemishes);
+            band.close_row(self.group, scales)
+        })
+    }
+}
+
+/// Writes each code minus one, and returns whether any is three.
+fn unpack(codes: &[u8], trits: &mut [i8]) -> bool {
+    simd::dispatch(
+        #[inline(always)]
+        || {
+            let mut threes = 0;
+            for (trits, &byte) in trits.as_chunks_mut::<4>().0.iter_mut().zip(codes) {
+                // Spread the codes to a byte each. The top bits keep the subtraction from borrowing.
+                let word = u32::from(byte);
+                let spread = (word | word << 6 | word << 12 | word << 18) & 0x0303_0303;
+                threes |= spread & spread >> 1;
+                *trits = ((spread + 0x7f7f_7f7f) ^ 0x8080_8080).to_le_bytes().map(u8::cast_signed);
+            }
+            threes != 0
+        },
+    )
+}
+
+/// The scale of a group whose codes are not simply trits, which it corrects, if it is ternary.
+#[cold]
+fn reread(trits: &mut [i8], scale: f32, bias: f32, blemishes: &mut Blemishes) -> Option<f32> {
+    let value = |trit: i8| f32::from(trit + 1) * scale + bias;
+    let largest = trits.iter().fold(0.0, |largest: f32, &trit| largest.max(value(trit).abs()));
+    if trits.iter().all(|&trit| [0.0, largest].contains(&value(trit).abs())) {
+        for trit in trits {
+            *trit = i8::from(value(*trit) > 0.0) - i8::from(value(*trit) < 0.0);
+        }
+        return Some(largest);
+    }
+    let gap = (scale + bias).abs();
+    (scale.abs() < SUBNORMAL && gap <= SUBNORMAL_TOLERANCE && !trits.contains(&2)).then(|| {
+        let snap_error = gap / scale.abs();
+        blemishes.merge(Blemishes { snapped_groups: 1, snap_error, zero_scales: 0 });
+        scale
+    })
+}
+
+fn not_ternary(row: usize) -> Error {
+    let message = format!("row {row}: its 2-bit codes stand for more than -s, 0 and s");
+    Error::refused("not_ternary", message, "use the ternary checkpoint that this was made from")
+}
+
+impl DenseRows for Affine {
+    fn read(&self, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
+        let mut out = out.as_chunks_mut::<4>().0.chunks_mut(self.group);
+        self.for_rows(rows, |_, codes, scales, biases| {
+            for (group, out) in out.by_ref().take(scales.len()).enumerate() {
+                for (column, out) in (group * self.group..).zip(out) {
+                    let bit = column * self.bits;
+                    let code = codes[bit / 8] >> (bit % 8) & u8::MAX >> (8 - self.bits);
+                    *out = (f32::from(code) * scales[group] + biases[group]).to_le_bytes();
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tritpack_ternary::{Progress, Survey};
+
+    use super::*;
+    use crate::container::Element;
+    use crate::json::Document;
+
+    /// One word of codes as one group.
+    fn group(bits: usize, word: u32, scale: f32, bias: f32) -> Tensor {
+        let shape = Shape::of(&[1, 1]).unwrap();
+        let pair = [scale, bias].map(|value| Tensor::from_values("s", shape.clone(), &[value]));
+        let codes = Stored {
+            element: Element::U32,
+            shape,
+            bytes: Extent::whole(word.to_le_bytes().to_vec()),
+        };
+        let settings =
+            format!(r#"{{"bits": 3, "w": {{"bits": {bits}}}, "group_size": {}}}"#, 32 / bits);
+        tensor("w", &codes, pair, Document::parse("", &settings).unwrap().root()).unwrap()
+    }
+
+    #[test]
+    fn codes_count_by_the_values_that_they_stand_for() {
+        assert_eq!(group(2, 0b10_01_00, 0.5, -0.5).values().unwrap()[..4], [-0.5, 0.0, 0.5, -0.5]);
+        assert_eq!(group(2, 0b11_00, 0.5, 0.0).values().unwrap()[..3], [0.0, 1.5, 0.0]);
+        assert_eq!(group(2, 0b11_00, 0.5, -0.5).values().unwrap_err().code(), "not_ternary");
+        assert_eq!(group(2, 0b10_01_00, 0.5, -0.4).values().unwrap_err().code(), "not_ternary");
+        assert_eq!(group(4, 0xf1, 0.5, -1.0).values().unwrap()[..3], [-0.5, 6.5, -1.0]);
+    }
+
+    #[test]
+    fn a_subnormal_bias_two_steps_from_its_scale_is_tolerated_and_counted() {
+        let step = 2.0_f32.powi(-24);
+        let tensor = group(2, 0b10_01_00, 8.0 * step, -6.0 * step);
+        assert_eq!(tensor.values().unwrap()[..3], [-8.0 * step, 0.0, 8.0 * step]);
+        let blemishes = Survey::of(&tensor, &Progress::default()).unwrap().blemishes;
+        assert_eq!((blemishes.snapped_groups, blemishes.snap_error), (1, 0.25));
+    }
+}

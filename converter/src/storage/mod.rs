@@ -1,0 +1,197 @@
+//! Reads each stored tensor as what it stands for: master weights, floats that are ternary
+//! already, packed trits, or plain values.
+
+mod declaration;
+mod mlx;
+mod packed;
+
+use std::collections::BTreeMap;
+
+use rayon::prelude::*;
+use tritpack_ternary::absmean::{self, Absmean};
+use tritpack_ternary::recover::{Evidence, try_recover};
+use tritpack_ternary::{Error, Progress, Result, Role, Tensor, views};
+
+use crate::container::{Element, Stored};
+use declaration::Convention;
+pub(crate) use declaration::Declaration;
+pub(crate) use packed::drop_padding;
+
+/// What follows a module's name in the tensors that only serve its `weight`.
+const COMPANIONS: [&str; 4] = ["weight_scale", "weight_clip_val", "scales", "biases"];
+
+/// How a tensor is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// As values that are not ternary, and need not be.
+    Dense,
+    /// As values that are not ternary, though it is a projection.
+    NotTernary,
+    Recovered,
+    Packed,
+    Mlx,
+    /// As master weights that the config declares.
+    Masters,
+    /// As master weights with ParetoQ's clip values.
+    Clipped,
+    /// As master weights, says the user.
+    Requested(Absmean),
+}
+
+impl Kind {
+    /// For a ternary tensor, the value of `tritpack.rule` and the storage in words.
+    pub(crate) fn description(self) -> Option<(String, &'static str)> {
+        Some(match self {
+            Self::Dense | Self::NotTernary => return None,
+            Self::Recovered => ("recovered".into(), "already-ternary floats"),
+            Self::Packed => ("unpacked".into(), "trits packed by transformers"),
+            Self::Mlx => ("unpacked".into(), "MLX 2-bit codes"),
+            Self::Masters => (format!("absmean-{}", Absmean::Tensor), "master weights"),
+            Self::Clipped => ("clip-row".into(), "master weights with clip values"),
+            Self::Requested(rule) => (format!("absmean-{rule}"), "floats that are not ternary"),
+        })
+    }
+}
+
+/// Every tensor under its source's name, with its companions folded in.
+pub(crate) fn read(
+    mut stored: BTreeMap<String, Stored>,
+    declaration: &Declaration,
+    absmean: Option<Absmean>,
+    progress: &Progress,
+) -> Result<Vec<(Tensor, Kind)>> {
+    // Old transformers saved these tables, which follow from the config.
+    stored.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
+    // A head that quantizes itself differs from the embedding that it is tied to.
+    if declaration.masters
+        && !declaration.exempts("lm_head")
+        && let Some(embedding) = stored.get("model.embed_tokens.weight").cloned()
+    {
+        stored.entry("lm_head.weight".into()).or_insert(embedding);
+    }
+    let is_companion = |name: &str| {
+        name.rsplit_once('.').is_some_and(|(module, last)| {
+            COMPANIONS.contains(&last) && stored.contains_key(&format!("{module}.weight"))
+        })
+    };
+    let weights: Vec<_> = stored.iter().filter(|(name, _)| !is_companion(name)).collect();
+    progress.begin("opening the checkpoint", weights.len() as u64);
+    let reader = Reader { stored: &stored, declaration, absmean };
+    let tensors = weights.into_par_iter().map(|(name, stored)| {
+        progress.advance(1)?;
+        reader.tensor(name, stored).map_err(|e| e.in_tensor(name))
+    });
+    // Collected in order first, so that the error does not depend on which thread won.
+    tensors.collect::<Vec<_>>().into_iter().collect()
+}
+
+struct Reader<'a> {
+    stored: &'a BTreeMap<String, Stored>,
+    declaration: &'a Declaration<'a>,
+    absmean: Option<Absmean>,
+}
+
+impl Reader<'_> {
+    fn tensor(&self, name: &str, stored: &Stored) -> Result<(Tensor, Kind)> {
+        let Some(module) = name.strip_suffix(".weight") else { return self.floats(name, stored) };
+        let [scale, clips, scales, biases] = COMPANIONS.map(|last| {
+            let name = format!("{module}.{last}");
+            self.stored.get(&name).map(|companion| companion.plain(&name)).transpose()
+        });
+        match (scale?, clips?, scales?, biases?) {
+            (None, None, None, None) => self.floats(name, stored),
+            (Some(scale), None, None, None) => self.scaled(name, stored, &scale),
+            (None, Some(clips), None, None) => self.clipped(name, stored, &clips),
+            (None, None, Some(scales), Some(biases)) if stored.element == Element::U32 => {
+                let tensor = mlx::tensor(module, stored, [scales, biases], self.declaration.mlx)?;
+                match (tensor.is_ternary(), tensor.role().is_projection()) {
+                    (true, _) => Ok((tensor, Kind::Mlx)),
+                    (false, false) => Ok((tensor, Kind::Dense)),
+                    (false, true) => Err(unknown_quantization("its codes have more than two bits")),
+                }
+            }
+            _ => Err(unknown_quantization("its scales are in no form that is known")),
+        }
+    }
+
+    fn floats(&self, name: &str, stored: &Stored) -> Result<(Tensor, Kind)> {
+        let tensor = stored.plain(name)?;
+        let (role, bytes) = (tensor.role(), &stored.bytes);
+        // In a narrow matrix of unknown use, equal magnitudes would prove nothing.
+        let is_matrix = stored.shape.rows() > 1 && stored.shape.columns() >= 32;
+        let float = tensor.encoding().and_then(|encoding| encoding.float());
+        let Some(float) = float.filter(|_| role != Role::Other || is_matrix) else {
+            return Ok((tensor, Kind::Dense));
+        };
+        if self.declaration.exempts(name) {
+            return Ok((tensor, Kind::Dense));
+        }
+        if self.declaration.masters && (role.is_projection() || role == Role::Head) {
+            return Ok((absmean::quantize(&tensor, bytes, float, Absmean::Tensor), Kind::Masters));
+        }
+        // A projection that stops being ternary further on is refused then. Any other tensor has
+        // another reading to fall back on, which must be chosen now.
+        let must_be_ternary = role.is_projection() && self.absmean.is_none();
+        let evidence = if must_be_ternary { Evidence::Sample } else { Evidence::Whole };
+        Ok(match (try_recover(&tensor, bytes, evidence)?, self.absmean) {
+            (Some(recovered), _) => (recovered, Kind::Recovered),
+            _ if !role.is_projection() => (tensor, Kind::Dense),
+            (None, Some(rule)) => {
+                (absmean::quantize(&tensor, bytes, float, rule), Kind::Requested(rule))
+            }
+            (None, None) => (tensor, Kind::NotTernary),
+        })
+    }
+
+    /// A weight with transformers' `weight_scale`.
+    fn scaled(&self, name: &str, stored: &Stored, scale: &Tensor) -> Result<(Tensor, Kind)> {
+        let Some(convention) = self.declaration.convention else {
+            let message = "it has a `weight_scale`, but `config.json` does not declare packed \
+                           weights, so that could multiply or divide";
+            let hint = "use the `quantization_config` that was saved with these weights";
+            return Err(Error::refused("inconsistent", message, hint));
+        };
+        if scale.shape.weights() != 1 {
+            return Err(unknown_quantization("its `weight_scale` is not a single number"));
+        }
+        let value = scale.values()?[0];
+        let factor = if convention == Convention::Divisor { 1.0 / value } else { value };
+        if !factor.is_finite() {
+            let message = format!("its trits are divided by a `weight_scale` of {value}");
+            return Err(Error::damaged("zero_divisor", message));
+        }
+        let (mut tensor, kind) = if stored.element == Element::U8 {
+            (packed::tensor(name, stored, factor)?, Kind::Packed)
+        } else {
+            let trits = try_recover(&stored.plain(name)?, &stored.bytes, Evidence::Sample)?;
+            let message = "it has a `weight_scale`, but does not hold trits";
+            let trits = trits.ok_or_else(|| Error::damaged("inconsistent", message))?;
+            (views::multiply(&trits, factor), Kind::Recovered)
+        };
+        tensor.cost = tensor.cost.with_scales(scale.cost.bytes());
+        Ok((tensor, kind))
+    }
+
+    /// A weight with ParetoQ's `weight_clip_val`.
+    fn clipped(&self, name: &str, stored: &Stored, clips: &Tensor) -> Result<(Tensor, Kind)> {
+        let bits = self.declaration.clip_bits;
+        if let bits @ 1.. = bits.require::<u32>()? {
+            let message = format!("`w_bits` is {bits}, and ParetoQ is ternary only when it is 0");
+            return Err(Error::refused("not_ternary", message, "use the 1.58-bit checkpoint"));
+        }
+        let tensor = stored.plain(name)?;
+        let float = tensor.encoding().and_then(|encoding| encoding.float());
+        let Some(float) = float.filter(|_| clips.shape.weights() == tensor.shape.rows() as u64)
+        else {
+            let message = "it is not floats with one `weight_clip_val` for each row";
+            return Err(Error::damaged("inconsistent", message));
+        };
+        let mut tensor = absmean::clip(&tensor, &stored.bytes, float, clips.values()?);
+        tensor.cost = tensor.cost.with_scales(clips.cost.bytes());
+        Ok((tensor, Kind::Clipped))
+    }
+}
+
+fn unknown_quantization(message: &str) -> Error {
+    Error::unsupported("unsupported_quantization", message)
+}

@@ -1,0 +1,103 @@
+//! transformers' packed BitNet weights (`integrations/bitnet.py`).
+//!
+//! The tensor is U8 `[R, columns]`, with R a quarter of the rows. Bits `2i` and `2i + 1` of byte
+//! `[p, c]` hold the trit plus one of row `i * R + p`: a byte spans the four quarters of the
+//! matrix, not four neighbours.
+
+use std::ops::Range;
+
+use tritpack_ternary::views::blocks;
+use tritpack_ternary::{Band, Cost, Error, Extent, ReadAt, Result, Shape, Tensor, TritRows, simd};
+
+use crate::container::Stored;
+
+const TYPE_NAME: &str = "U8";
+
+pub(super) fn tensor(name: &str, stored: &Stored, scale: f32) -> Result<Tensor> {
+    let &[quarter, columns] = stored.shape.dimensions() else {
+        return Err(Error::damaged("invalid_shape", "packed trits must be a matrix"));
+    };
+    let rows = Packed { bytes: stored.bytes.clone(), quarter, scale };
+    let tensor = Tensor::from_trits(name, Shape::of(&[4 * quarter, columns])?, rows);
+    Ok(Tensor { stored_as: TYPE_NAME, cost: Cost::symbols(stored.bytes.size()), ..tensor })
+}
+
+/// Takes off the rows that packing added to a matrix that should have `dimensions`.
+pub(crate) fn drop_padding(tensor: &mut Tensor, dimensions: &[usize]) -> Result<()> {
+    if let &[rows, columns] = dimensions
+        && tensor.stored_as == TYPE_NAME
+        && tensor.shape.dimensions() == [rows.next_multiple_of(4), columns]
+    {
+        let padding_bits = 2 * ((tensor.shape.rows() - rows) * columns) as u64;
+        tensor.cost.symbol_bits -= padding_bits;
+        tensor.cost.padding_bits += padding_bits;
+        tensor.shape = Shape::of(dimensions)?;
+    }
+    Ok(())
+}
+
+struct Packed {
+    bytes: Extent,
+    quarter: usize,
+    scale: f32,
+}
+
+impl TritRows for Packed {
+    fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+        blocks(rows, self.quarter).try_for_each(|(quarter, rows)| {
+            self.bytes.for_rows(rows, band.columns(), |row, bytes| {
+                if unpack(bytes, 2 * quarter as u32, band.open_row()) > 1 {
+                    let row = quarter * self.quarter + row;
+                    return Err(Error::damaged(
+                        "invalid_code",
+                        format!("row {row} holds the code 3, which is no trit"),
+                    ));
+                }
+                band.close_row(bytes.len(), &[self.scale])
+            })
+        })
+    }
+}
+
+/// Returns the largest trit, which is 2 if a code is invalid.
+fn unpack(bytes: &[u8], shift: u32, trits: &mut [i8]) -> i8 {
+    simd::dispatch(
+        #[inline(always)]
+        || {
+            let mut largest = 0;
+            for (trit, byte) in trits.iter_mut().zip(bytes) {
+                *trit = (byte >> shift & 3) as i8 - 1;
+                largest = largest.max(*trit);
+            }
+            largest
+        },
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::container::Element;
+
+    fn packed(bytes: &[u8]) -> Tensor {
+        let (shape, bytes) = (Shape::of(&[2, 2]).unwrap(), Extent::whole(bytes.to_vec()));
+        tensor("w", &Stored { element: Element::U8, shape, bytes }, 1.0).unwrap()
+    }
+
+    #[test]
+    fn a_byte_spans_the_four_quarters_and_padding_comes_off_the_end() {
+        let rows = [[-1, 0], [0, 1], [1, 1], [1, -1], [0, 0], [-1, 1], [1, 0], [-1, -1]];
+        let values: Vec<f32> = rows.as_flattened().iter().map(|&t: &i8| t.into()).collect();
+        let mut tensor = packed(&[0x98, 0x59, 0x09, 0x22]);
+        assert_eq!(tensor.values().unwrap(), values);
+        drop_padding(&mut tensor, &[7, 2]).unwrap();
+        assert_eq!(tensor.values().unwrap(), values[..14]);
+    }
+
+    #[test]
+    fn code_three_is_refused_with_its_row() {
+        let error = packed(&[0, 0, 0x30, 0]).values().unwrap_err();
+        assert_eq!(error.code(), "invalid_code");
+        assert!(error.to_string().contains("row 5"), "{error}");
+    }
+}

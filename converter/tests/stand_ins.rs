@@ -1,0 +1,44 @@
+//! The stand-ins against what NumPy counted in them.
+
+use std::path::Path;
+
+use tritpack_converter::{locate, open};
+use tritpack_ternary::{Counts, Progress, Survey};
+
+#[test]
+fn every_stand_in_opens_with_the_trits_that_numpy_counted() {
+    let testdata = Path::new(env!("CARGO_MANIFEST_DIR")).join("../testdata");
+    let (progress, mut opened) = (Progress::default(), 0);
+    for entry in testdata.read_dir().unwrap() {
+        let folder = entry.unwrap().path();
+        if !folder.join("config.json").exists() {
+            continue;
+        }
+        let location = locate(&folder, &progress).unwrap();
+        let name = location.name.as_str();
+        let rule = match name {
+            "falcon-e-master" => "tensor-bf16".parse().ok(),
+            "bitcpm-master" => "row".parse().ok(),
+            _ => None,
+        };
+        let model = open(&location, rule).unwrap();
+        model.architecture().expect(name);
+        model.ternary.clone().expect(name);
+        assert_eq!(model.vocabulary().expect(name).tokens.len(), 512);
+        println!("{name} {} {:?}", model.storage, model.warnings);
+
+        let ternary = model.tensors.iter().filter(|tensor| tensor.is_ternary());
+        let counts: Vec<Counts> =
+            ternary.map(|t| Survey::of(t, &progress).unwrap().counts).collect();
+        let expected = std::fs::read(testdata.join(format!("expected/{name}.json"))).unwrap();
+        let expected: serde_json::Value = serde_json::from_slice(&expected).unwrap();
+        assert_eq!(counts.iter().map(|c| c.zero).sum::<u64>(), expected["zero_count"], "{name}");
+        assert_eq!(
+            counts.iter().map(|c| c.negative).sum::<u64>(),
+            expected["negative_count"],
+            "{name}"
+        );
+        opened += 1;
+    }
+    assert_eq!(opened, 16);
+}
