@@ -78,7 +78,7 @@ pub fn open_with(
     })
 }
 
-fn read_config(folder: &Path) -> Result<Document> {
+pub(crate) fn read_config(folder: &Path) -> Result<Document> {
     // transformers would apply the adapter, even to a whole model beside it.
     if is_present(&folder.join("adapter_config.json")) {
         let hint =

@@ -7,9 +7,11 @@
 //! This crate is internal. The supported interface is the `tritpack` crate.
 #![forbid(unsafe_code)]
 
+mod address;
 mod checkpoint;
 mod container;
 mod graph;
+#[cfg(feature = "hub")]
 mod hub;
 mod json;
 mod location;

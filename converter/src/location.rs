@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use tritpack_ternary::{Error, Progress, Result};
 
-use crate::hub::{self, Address};
+use crate::address::Address;
+#[cfg(feature = "hub")]
+use crate::hub::download;
 
 /// A source that is on this machine.
 #[derive(Clone, Debug)]
@@ -24,9 +26,15 @@ pub struct Location {
 /// Finds `source`. Only `hf:` and an address on the Hub download: a mistyped path never does.
 pub fn locate(source: &Path, progress: &Progress) -> Result<Location> {
     match source.to_str().and_then(Address::parse) {
-        Some(address) if !source.exists() => Location::of(&hub::download(&address?, progress)?),
+        Some(address) if !source.exists() => Location::of(&download(&address?, progress)?),
         _ => Location::of(source),
     }
+}
+
+#[cfg(not(feature = "hub"))]
+fn download(_: &Address, _: &Progress) -> Result<PathBuf> {
+    let hint = "download the model with `hf download`, or build with the `hub` feature";
+    Err(Error::refused("hub_disabled", "this build of tritpack has no network code", hint))
 }
 
 impl Location {
@@ -77,15 +85,22 @@ fn file_name(path: &Path) -> String {
 fn is_gguf(path: &Path) -> std::io::Result<bool> {
     let mut magic = Vec::new();
     File::open(path)?.take(4).read_to_end(&mut magic)?;
-    let name = file_name(path).to_ascii_lowercase();
-    Ok(name.ends_with(".gguf")
-        || name.ends_with(".zst")
-        || matches!(&magic[..], b"GGUF" | b"\x28\xb5\x2f\xfd"))
+    Ok(has_gguf_name(&file_name(path)) || matches!(&magic[..], b"GGUF" | b"\x28\xb5\x2f\xfd"))
 }
 
-fn gguf_stem(file: &str) -> &str {
+pub(crate) fn has_gguf_name(file: &str) -> bool {
+    let file = file.to_ascii_lowercase();
+    file.ends_with(".gguf") || file.ends_with(".zst")
+}
+
+/// A GGUF's name without its extensions and the `-00001-of-00003` of a split's part.
+pub(crate) fn gguf_stem(file: &str) -> &str {
     let stem = file.trim_end_matches(".zst").trim_end_matches(".gguf");
-    hub::split_part(file).map_or(stem, |part| part.stem)
+    let is_number = |digits: &str| digits.len() == 5 && digits.parse::<u32>().is_ok();
+    match stem.rsplitn(4, '-').collect::<Vec<_>>()[..] {
+        [count, "of", number, stem] if is_number(count) && is_number(number) => stem,
+        _ => stem,
+    }
 }
 
 /// The repository and commit of a folder in the Hub's cache, `models--OWNER--NAME/snapshots/COMMIT`.

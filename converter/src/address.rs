@@ -7,11 +7,11 @@ const SITES: [&str; 3] = ["huggingface.co/", "www.huggingface.co/", "hf.co/"];
 /// A model repository, or a place in one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Address {
-    pub(super) owner: String,
-    pub(super) name: String,
-    pub(super) revision: String,
+    pub(crate) owner: String,
+    pub(crate) name: String,
+    pub(crate) revision: String,
     /// A file or folder in the repository. Empty for its root.
-    pub(super) path: String,
+    pub(crate) path: String,
 }
 
 impl Address {
@@ -71,33 +71,9 @@ impl Address {
 }
 
 /// Whether `path` stays inside the folder that it is joined to, on every platform.
-pub(super) fn is_relative(path: &str) -> bool {
+pub(crate) fn is_relative(path: &str) -> bool {
     path.split('/')
         .all(|part| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':', '\0']))
-}
-
-/// The name of a part of a split GGUF, `STEM-00001-of-00003.gguf`.
-pub(crate) struct SplitPart<'a> {
-    pub(crate) stem: &'a str,
-    count: u32,
-    extension: &'a str,
-}
-
-pub(crate) fn split_part(file: &str) -> Option<SplitPart<'_>> {
-    let (numbered, extension) = file.split_at(file.rfind(".gguf")?);
-    let (first, count) = numbered.rsplit_once("-of-")?;
-    let (stem, number) = first.rsplit_once('-')?;
-    let parse = |digits: &str| digits.parse::<u32>().ok().filter(|&n| n > 0 && digits.len() == 5);
-    parse(number).and(parse(count)).map(|count| SplitPart { stem, count, extension })
-}
-
-impl SplitPart<'_> {
-    /// The names of all the parts, in order.
-    #[cfg_attr(not(feature = "hub"), allow(dead_code))]
-    pub(super) fn all(&self) -> Vec<String> {
-        let Self { stem, count, extension } = self;
-        (1..=*count).map(|number| format!("{stem}-{number:05}-of-{count:05}{extension}")).collect()
-    }
 }
 
 #[cfg(test)]
