@@ -1,1 +1,25 @@
-//! x
+//! GGUF in and out.
+//!
+//! [`Gguf`] opens a file, plain, split or compressed, as a model. The other way, [`survey`] reads
+//! a model once, a [`Plan`] works out from that where every byte of a file will go, and [`write`]
+//! fills the files of any number of plans in one more pass.
+//!
+//! This crate is internal. The supported interface is the `tritpack` crate.
+#![forbid(unsafe_code)]
+
+mod compressed;
+mod engine;
+mod format;
+mod header;
+mod keys;
+mod layout;
+mod names;
+mod plan;
+mod read;
+mod write;
+
+pub use engine::Engine;
+pub use format::Format;
+pub use plan::{Plan, PlanOptions, survey};
+pub use read::{Gguf, Stored, mislabelled_file_type};
+pub use write::{Destination, Staged, publish, write};

@@ -30,7 +30,7 @@ pub use architecture::{Architecture, Experts, Family, Multipliers, Pairing, Rope
 pub use band::{Band, Blemishes, Run};
 pub use encoding::{Encoding, Float};
 pub use error::{Error, ErrorKind, Result, Warning};
-pub use metadata::{Metadata, Value};
+pub use metadata::{FromValue, Metadata, Value};
 pub use model::Model;
 pub use progress::Progress;
 pub use provenance::{Activations, Change, Provenance, Span};

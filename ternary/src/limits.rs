@@ -12,7 +12,9 @@ pub struct Limit {
 
 /// A GGUF's metadata and tensor directory, or a safetensors header.
 pub const HEADER_BYTES: Limit = Limit { what: "the header's size in bytes", max: 100_000_000 };
-/// Array elements and keys, over all of a GGUF's metadata.
+/// Keys in a GGUF's metadata.
+pub const METADATA_KEYS: Limit = Limit { what: "the number of metadata keys", max: 100_000 };
+/// Array elements, over all of a GGUF's metadata.
 pub const METADATA_VALUES: Limit = Limit { what: "the number of metadata values", max: 8_000_000 };
 /// Arrays within arrays in GGUF metadata.
 pub const NESTING: Limit = Limit { what: "the depth of nested arrays", max: 8 };

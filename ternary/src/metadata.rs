@@ -101,9 +101,15 @@ impl FromValue<'_> for f32 {
     }
 }
 
+impl FromValue<'_> for u64 {
+    fn from_value(value: &Value) -> Option<Self> {
+        value.as_u64().or_else(|| value.as_i64()?.try_into().ok())
+    }
+}
+
 impl FromValue<'_> for u32 {
     fn from_value(value: &Value) -> Option<Self> {
-        value.as_u64().or_else(|| value.as_i64()?.try_into().ok())?.try_into().ok()
+        u64::from_value(value)?.try_into().ok()
     }
 }
 

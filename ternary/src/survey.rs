@@ -5,7 +5,7 @@ use std::ops::{AddAssign, Range};
 use half::{bf16, f16};
 use serde::Serialize;
 
-use crate::{Band, Blemishes, Float, Progress, Result, Run, Seams, Tensor, simd};
+use crate::{Band, Blemishes, Float, Progress, Result, Run, Seams, Shape, Tensor, simd};
 
 /// How many weights there are of each sign.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -70,6 +70,19 @@ pub struct Grid {
     pub rows: usize,
     /// The width of a group.
     pub columns: usize,
+}
+
+impl Grid {
+    /// A group of a tensor of `shape`, in words that follow "a scale per".
+    pub fn describe(self, shape: &Shape) -> String {
+        match (self.rows, self.columns == shape.columns()) {
+            (rows, true) if rows == shape.rows() => "tensor".into(),
+            (1, true) => "row".into(),
+            (rows, true) if rows == shape.matrix_rows() => "expert".into(),
+            (1, false) => format!("{} weights", self.columns),
+            _ => "shard".into(),
+        }
+    }
 }
 
 /// The range of a tensor's scales, and what narrower types would do to them.

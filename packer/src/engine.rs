@@ -1,0 +1,125 @@
+//! Which other programs compute a file's function correctly.
+//!
+//! An engine that refuses a file is an annoyance. One that loads it and computes something else
+//! is a trap, and several of the objections here are of that kind.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Serialize, Serializer};
+use tritpack_ternary::{
+    Architecture, Error, Family, Model, Multipliers, Result, RopeScaling, Segmenter, text,
+};
+
+/// A program that runs GGUF files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Engine {
+    /// ggml-org's llama.cpp.
+    LlamaCpp,
+    /// ikawrakow's fork of it.
+    IkLlamaCpp,
+    /// Microsoft's bitnet.cpp.
+    BitnetCpp,
+}
+
+impl Engine {
+    /// Every engine.
+    pub const ALL: &'static [Self] = &[Self::LlamaCpp, Self::IkLlamaCpp, Self::BitnetCpp];
+
+    /// The name that the engine's authors use.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::LlamaCpp => "llama.cpp",
+            Self::IkLlamaCpp => "ik_llama.cpp",
+            Self::BitnetCpp => "bitnet.cpp",
+        }
+    }
+
+    /// Whether the engine has the dense type with this id. The forks part ways after BF16.
+    pub(crate) fn has_dense_type(self, id: u32) -> bool {
+        match self {
+            Self::LlamaCpp => id < 100,
+            Self::IkLlamaCpp => id != 40,
+            Self::BitnetCpp => id <= 30,
+        }
+    }
+
+    /// Why the engine does not compute `model`, whatever its tensors' types.
+    pub(crate) fn objection_to(self, model: &Model) -> Option<&'static str> {
+        let architecture = model.architecture.as_ref().ok()?;
+        let Architecture { family, heads, head_size, width, .. } = *architecture;
+        let has_divisors = model.tensor("rope_freqs.weight").is_some();
+        let has_longrope = matches!(architecture.rope_scaling, RopeScaling::Long { .. });
+        let is_llama = matches!(family, Family::Llama | Family::MiniCpm);
+        let is_square = heads * head_size == width;
+        let split = match model.vocabulary().map(|vocabulary| &vocabulary.segmenter) {
+            Ok(Segmenter::BytePairs { split, .. }) => split.name,
+            _ => "",
+        };
+        let is_ik = self == Self::IkLlamaCpp;
+        let objections = [
+            (
+                self == Self::LlamaCpp && family == Family::BitNetB158,
+                "it has no BitNet graph with squared ReLU",
+            ),
+            (
+                self == Self::BitnetCpp && family != Family::Llama && !family.has_sub_norms(),
+                "it is only known to run BitNet and Llama models",
+            ),
+            (
+                family == Family::BitNet && model.tensor("output.weight").is_some(),
+                "its `bitnet` graph has no head apart from the embedding",
+            ),
+            (
+                family.has_sub_norms() && !is_square,
+                "its BitNet graph needs heads that add up to the model's width",
+            ),
+            (
+                !is_llama && (has_divisors || has_longrope),
+                "it reads rope factors only for Llama-shaped models",
+            ),
+            (self != Self::LlamaCpp && has_longrope, "it has no LongRoPE"),
+            (is_ik && has_divisors && !is_square, "it expects rope factors of another length"),
+            (
+                is_ik
+                    && family == Family::MiniCpm
+                    && (has_divisors || !has_usual_multipliers(architecture)),
+                "it ignores MiniCPM's multipliers and rope factors",
+            ),
+            (self != Self::LlamaCpp && split == "minicpm5", "it lacks this pre-tokenizer"),
+        ];
+        objections.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
+    }
+}
+
+fn has_usual_multipliers(architecture: &Architecture) -> bool {
+    let values = |m: Multipliers| [m.embedding, m.residual, m.logit_divisor];
+    let usual = crate::keys::usual_multipliers(architecture.layers, architecture.width);
+    let mut pairs = values(architecture.multipliers).into_iter().zip(values(usual));
+    pairs.all(|(found, usual)| (found / usual - 1.0).abs() < 1e-6)
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Engine {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let mut engines = Self::ALL.iter().copied();
+        engines.find(|engine| engine.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let hint = format!("use {}", text::list(Self::ALL, "or"));
+            Error::usage(format!("`{name}` is no engine"), hint)
+        })
+    }
+}
+
+impl Serialize for Engine {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}

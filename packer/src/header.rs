@@ -1,0 +1,218 @@
+//! The front of a GGUF file: counts, metadata and the tensor directory.
+//!
+//! The layout is that of `docs/gguf.md` in ggml. gguf-rs-lib supplies the values; its own reader
+//! is not used, because it refuses most ternary type ids and keys that hold a hyphen.
+
+use gguf_rs_lib::format::{GGUFHeader, GGUFValueType, MetadataArray};
+use tritpack_ternary::{Error, Extent, Metadata, ReadAt, Result, Value, limits};
+
+/// The alignment of the tensors that we write, and GGUF's default.
+pub(crate) const ALIGNMENT: u64 = 32;
+pub(crate) const ALIGNMENT_KEY: &str = "general.alignment";
+pub(crate) const MAX_DIMENSIONS: usize = 4;
+/// ggml keeps a name in 64 bytes, with a zero at its end.
+pub(crate) const MAX_NAME_BYTES: usize = 63;
+
+/// A line of the tensor directory.
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub name: String,
+    /// Outermost first, the reverse of their order in the file.
+    pub dimensions: Vec<u64>,
+    pub type_id: u32,
+    /// From the start of the data.
+    pub offset: u64,
+}
+
+impl Entry {
+    pub(crate) fn header_bytes(&self) -> u64 {
+        (8 + self.name.len() + 4 + 8 * self.dimensions.len() + 4 + 8) as u64
+    }
+}
+
+/// A header as it was read.
+pub(crate) struct Header {
+    pub metadata: Metadata,
+    pub entries: Vec<Entry>,
+    /// Where the directory ends.
+    pub end: u64,
+    pub alignment: u64,
+}
+
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::damaged("invalid_gguf", message)
+}
+
+impl Header {
+    pub(crate) fn read(file: &Extent) -> Result<Self> {
+        let mut reader = Reader { file, loaded: Vec::new(), position: 0, values: 0 };
+        reader.version()?;
+        let tensors = limits::TENSORS.check(reader.u64()?)?;
+        let mut metadata = Metadata::default();
+        for _ in 0..limits::METADATA_KEYS.check(reader.u64()?)? {
+            let key = reader.text()?;
+            let value = reader.value_type().and_then(|kind| reader.value(kind, 0));
+            let value = value.map_err(|e| e.at(format_args!("key `{key:.100}`")))?;
+            if metadata.set(key.clone(), value).is_some() {
+                return Err(invalid(format!("the key `{key:.100}` appears twice")));
+            }
+        }
+        let entries = (0..tensors).map(|_| reader.entry()).collect::<Result<_>>()?;
+        let alignment = metadata.get::<u32>(ALIGNMENT_KEY)?.map_or(ALIGNMENT, u64::from);
+        if !alignment.is_power_of_two() {
+            return Err(invalid(format!("the alignment is {alignment}, not a power of two")));
+        }
+        Ok(Self { metadata, entries, end: reader.position as u64, alignment })
+    }
+}
+
+struct Reader<'a> {
+    file: &'a Extent,
+    /// The start of the file, as far as it has been needed.
+    loaded: Vec<u8>,
+    position: usize,
+    /// Array elements so far.
+    values: u64,
+}
+
+impl Reader<'_> {
+    /// Refuses to go on unless the file has `bytes` more, and gives their end.
+    fn expect(&self, bytes: u64) -> Result<usize> {
+        let end = limits::HEADER_BYTES.check(bytes.saturating_add(self.position as u64))?;
+        self.file.slice(self.position as u64, bytes).map(|_| end)
+    }
+
+    fn take(&mut self, bytes: u64) -> Result<&[u8]> {
+        let (start, loaded) = (self.position, self.loaded.len());
+        if bytes > (loaded - start) as u64 {
+            let ahead = self.expect(bytes)?.next_multiple_of(64 << 10);
+            self.loaded.resize(self.file.size().min(ahead as u64) as usize, 0);
+            self.file.read_at(loaded as u64, &mut self.loaded[loaded..])?;
+        }
+        self.position += bytes as usize;
+        Ok(&self.loaded[start..self.position])
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        Ok(*self.take(N as u64)?.as_array().expect("`take` gives what it is asked for"))
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Result<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    fn text(&mut self) -> Result<String> {
+        let (start, length) = (self.position, self.u64()?);
+        let text = str::from_utf8(self.take(length)?).map(str::to_owned);
+        text.map_err(|_| invalid(format!("the text at byte {start} is not UTF-8")))
+    }
+
+    fn version(&mut self) -> Result<()> {
+        if self.array()? != *b"GGUF" {
+            let hint = "give a GGUF file, or the folder of a checkpoint";
+            return Err(Error::refused("not_gguf", "this is not a GGUF file", hint));
+        }
+        match self.u32()? {
+            2 | 3 => Ok(()),
+            version if (1..=3).contains(&version.swap_bytes()) => Err(Error::refused(
+                "big_endian",
+                "this GGUF file is big-endian",
+                "use the little-endian file, or make one with llama.cpp's gguf_convert_endian.py",
+            )),
+            version => Err(Error::refused(
+                "unsupported_version",
+                format!("this is GGUF version {version}, but only 2 and 3 are known"),
+                "convert the model again from its checkpoint, or update tritpack",
+            )),
+        }
+    }
+
+    fn value_type(&mut self) -> Result<GGUFValueType> {
+        let id = self.u32()?;
+        GGUFValueType::from_u32(id).map_err(|_| invalid(format!("{id} is no type of value")))
+    }
+
+    fn value(&mut self, kind: GGUFValueType, depth: u64) -> Result<Value> {
+        if let Some(size) = kind.size_in_bytes() {
+            let value = Value::read_from(&mut self.take(size as u64)?, kind);
+            return value.map_err(|cause| invalid(cause.to_string()));
+        }
+        if kind == GGUFValueType::String {
+            return self.text().map(Value::String);
+        }
+        limits::NESTING.check(depth + 1)?;
+        let (element_type, length) = (self.value_type()?, self.u64()?);
+        self.values = self.values.saturating_add(length);
+        limits::METADATA_VALUES.check(self.values)?;
+        self.expect(length * element_type.size_in_bytes().unwrap_or(8) as u64)?;
+        let mut values = Vec::with_capacity(length as usize);
+        for _ in 0..length {
+            values.push(self.value(element_type, depth + 1)?);
+        }
+        Ok(Value::Array(Box::new(MetadataArray { element_type, length, values })))
+    }
+
+    fn entry(&mut self) -> Result<Entry> {
+        let (name, rank) = (self.text()?, self.u32()? as usize);
+        if rank > MAX_DIMENSIONS {
+            let message = format!("it has {rank} dimensions, but GGUF allows {MAX_DIMENSIONS}");
+            return Err(invalid(message).in_tensor(&format!("{name:.100}")));
+        }
+        let mut dimensions = (0..rank).map(|_| self.u64()).collect::<Result<Vec<_>>>()?;
+        dimensions.reverse();
+        Ok(Entry { name, dimensions, type_id: self.u32()?, offset: self.u64()? })
+    }
+}
+
+/// Metadata as the bytes that a file holds, which take a fraction of the memory of the values.
+#[derive(Clone, Default)]
+pub(crate) struct Encoded {
+    keys: u64,
+    bytes: Vec<u8>,
+}
+
+fn put_text(text: &str, out: &mut Vec<u8>) {
+    out.extend((text.len() as u64).to_le_bytes());
+    out.extend(text.as_bytes());
+}
+
+impl Encoded {
+    pub(crate) fn new(metadata: &Metadata) -> Self {
+        let mut bytes = Vec::new();
+        for (key, value) in metadata.iter() {
+            put_text(key, &mut bytes);
+            bytes.extend((value.value_type() as u32).to_le_bytes());
+            value.write_to(&mut bytes).expect("arrays hold one type, and a Vec takes any bytes");
+        }
+        Self { keys: metadata.iter().len() as u64, bytes }
+    }
+
+    pub(crate) fn size(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+}
+
+/// The size of a header with its padding.
+pub(crate) fn size<'a>(metadata_bytes: u64, entries: impl Iterator<Item = &'a Entry>) -> u64 {
+    let directory: u64 = entries.map(Entry::header_bytes).sum();
+    (GGUFHeader::size() as u64 + metadata_bytes + directory).next_multiple_of(ALIGNMENT)
+}
+
+/// A header, without its padding.
+pub(crate) fn encode(metadata: &[&Encoded], entries: &[&Entry]) -> Vec<u8> {
+    let (mut out, keys) = (Vec::new(), metadata.iter().map(|encoded| encoded.keys).sum());
+    GGUFHeader::new(entries.len() as u64, keys).write_to(&mut out).expect("a Vec takes any bytes");
+    metadata.iter().for_each(|encoded| out.extend(&encoded.bytes));
+    for entry in entries {
+        put_text(&entry.name, &mut out);
+        out.extend((entry.dimensions.len() as u32).to_le_bytes());
+        out.extend(entry.dimensions.iter().rev().flat_map(|n| n.to_le_bytes()));
+        out.extend(entry.type_id.to_le_bytes());
+        out.extend(entry.offset.to_le_bytes());
+    }
+    out
+}

@@ -1,0 +1,46 @@
+//! A model's description as GGUF metadata, both ways.
+
+pub(crate) mod architecture;
+pub(crate) mod provenance;
+pub(crate) mod split;
+pub(crate) mod vocabulary;
+
+pub(crate) use architecture::usual_multipliers;
+use tritpack_ternary::{Metadata, Model};
+
+use crate::header::{ALIGNMENT, ALIGNMENT_KEY};
+
+pub(crate) const FILE_TYPE: &str = "general.file_type";
+
+/// The metadata of a file of `model`, short of the keys that tell how its tensors are stored.
+///
+/// A GGUF source's keys are kept in their order, whether they are understood or not.
+pub(crate) fn describe(model: &Model, file_type: Option<u32>) -> Metadata {
+    let mut metadata = match &model.metadata {
+        Some(source) => architecture::carry(source, model.architecture.as_ref().ok()),
+        None => {
+            let mut metadata = Metadata::default();
+            if let Ok(architecture) = &model.architecture {
+                architecture::write(architecture, &mut metadata);
+            }
+            metadata.set_text("general.name", &model.name);
+            if let Ok(vocabulary) = &model.vocabulary {
+                vocabulary::write(vocabulary, &mut metadata);
+            }
+            metadata
+        }
+    };
+    metadata.retain(|key| {
+        !["split.", "bitcos.", "tritpack.digest."].iter().any(|prefix| key.starts_with(prefix))
+    });
+    match file_type {
+        Some(file_type) => metadata.set_count(FILE_TYPE, file_type as usize),
+        None => metadata.retain(|key| key != FILE_TYPE),
+    }
+    if metadata.value(ALIGNMENT_KEY).is_some() {
+        metadata.set_count(ALIGNMENT_KEY, ALIGNMENT as usize);
+    }
+    metadata.set_count("general.quantization_version", 2);
+    provenance::write(model, &mut metadata);
+    metadata
+}

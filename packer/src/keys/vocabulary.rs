@@ -1,0 +1,207 @@
+//! A tokenizer under llama.cpp's keys, with `tritpack.tokenizer.*` for what those cannot say.
+//!
+//! Our keys only ever refine the engines'. Where an edit has made the two disagree, the engines'
+//! win, so that we see the tokenizer that they will use.
+
+use gguf_rs_lib::format::GGUFValueType;
+use tritpack_ternary::{
+    Error, Metadata, Result, SPLITS, Segmenter, Split, TokenKind, Value, Vocabulary, Warning,
+    limits,
+};
+
+const MODEL: &str = "tokenizer.ggml.model";
+const PRE: &str = "tokenizer.ggml.pre";
+const TOKENS: &str = "tokenizer.ggml.tokens";
+const KINDS: &str = "tokenizer.ggml.token_type";
+const MERGES: &str = "tokenizer.ggml.merges";
+const SCORES: &str = "tokenizer.ggml.scores";
+const SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
+const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
+const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
+const TEMPLATE: &str = "tokenizer.chat_template";
+const SPLIT: &str = "tritpack.tokenizer.split";
+const NFC: &str = "tritpack.tokenizer.nfc";
+const IGNORE_MERGES: &str = "tritpack.tokenizer.ignore_merges";
+const PREFIX_AFTER_ADDED: &str = "tritpack.tokenizer.prefix_after_added";
+const STRIPS: [&str; 2] = ["tritpack.tokenizer.strip_left", "tritpack.tokenizer.strip_right"];
+const MORE_STOPS: &str = "tritpack.tokenizer.more_stop_ids";
+/// The stop tokens that engines have a key for.
+const STOPS: [&str; 3] = ["eos", "eot", "eom"];
+
+fn id_key(role: &str) -> String {
+    format!("tokenizer.ggml.{role}_token_id")
+}
+
+/// The value of `pre` under which engines come nearest to these settings.
+fn engine_name(split: &Split, ignore_merges: bool, nfc: bool) -> &'static str {
+    match split.engine_names[0] {
+        "llama-bpe" if !ignore_merges => "dbrx",
+        "gpt-2" if nfc => "olmo",
+        name => name,
+    }
+}
+
+pub(crate) fn write(vocabulary: &Vocabulary, metadata: &mut Metadata) {
+    let mut flags = vec![(ADD_BOS, vocabulary.add_bos), (ADD_EOS, vocabulary.add_eos)];
+    match vocabulary.segmenter {
+        Segmenter::BytePairs { split, ref merges, ignore_merges, nfc } => {
+            metadata.set_text(MODEL, "gpt2");
+            metadata.set_text(PRE, engine_name(split, ignore_merges, nfc));
+            metadata.set_texts(MERGES, merges);
+            metadata.set_text(SPLIT, split.name);
+            flags.extend([(IGNORE_MERGES, ignore_merges), (NFC, nfc)]);
+        }
+        Segmenter::Pieces { ref scores, space_prefix, prefix_after_added } => {
+            metadata.set_text(MODEL, "llama");
+            metadata.set_text(PRE, "default");
+            metadata.set_array(SCORES, GGUFValueType::F32, scores.iter().copied().map(Value::F32));
+            flags.extend([(SPACE_PREFIX, space_prefix), (PREFIX_AFTER_ADDED, prefix_after_added)]);
+        }
+    }
+    metadata.set_texts(TOKENS, &vocabulary.tokens);
+    let kinds = vocabulary.kinds.iter().map(|&kind| Value::I32(kind as i32));
+    metadata.set_array(KINDS, GGUFValueType::I32, kinds);
+    for (key, flag) in flags {
+        metadata.set(key, Value::Bool(flag));
+    }
+
+    let Vocabulary { bos, unknown, padding, stops, strips: [left, right], .. } = vocabulary;
+    let special = [("bos", bos), ("unknown", unknown), ("padding", padding)];
+    let special = special.into_iter().filter_map(|(role, id)| Some((role, id.as_ref()?)));
+    for (role, &id) in special.chain(STOPS.into_iter().zip(stops)) {
+        metadata.set(id_key(role), Value::U32(id));
+    }
+    let more_stops = stops.get(STOPS.len()..).unwrap_or_default();
+    for (key, ids) in [(MORE_STOPS, more_stops), (STRIPS[0], left), (STRIPS[1], right)] {
+        if !ids.is_empty() {
+            metadata.set_counts(key, ids.iter().map(|&id| id as usize));
+        }
+    }
+
+    let mut named = Vec::new();
+    for (name, template) in &vocabulary.templates {
+        if name == "default" {
+            metadata.set_text(TEMPLATE, template);
+        } else {
+            metadata.set_text(format!("{TEMPLATE}.{name}"), template);
+            named.push(name);
+        }
+    }
+    if !named.is_empty() {
+        metadata.set_texts("tokenizer.chat_templates", named);
+    }
+}
+
+pub(crate) fn read(metadata: &Metadata, warnings: &mut Vec<Warning>) -> Result<Vocabulary> {
+    let model = metadata.get::<&str>(MODEL)?.unwrap_or("none");
+    if !matches!(model, "gpt2" | "llama") {
+        return Err(unknown_tokenizer(MODEL, model));
+    }
+    let tokens = owned(metadata.require(TOKENS)?);
+    let count = limits::TOKENS.check(tokens.len() as u64)?;
+    let kinds = metadata.get::<Vec<u32>>(KINDS)?.unwrap_or_else(|| vec![0; count]);
+    let kinds = kinds.into_iter().map(|id| TokenKind::from_id(id).unwrap_or(TokenKind::Normal));
+    let segmenter = match model {
+        "gpt2" => byte_pairs(metadata, &tokens, warnings)?,
+        _ => Segmenter::Pieces {
+            scores: metadata.require(SCORES)?,
+            space_prefix: metadata.get(SPACE_PREFIX)?.unwrap_or(true),
+            prefix_after_added: metadata.get(PREFIX_AFTER_ADDED)?.unwrap_or(true),
+        },
+    };
+
+    // What a foreign file leaves out takes llama.cpp's default; what ours leaves out is not there.
+    let is_foreign = [SPLIT, PREFIX_AFTER_ADDED].iter().all(|key| metadata.value(key).is_none());
+    let id = |role: &str, in_sentencepiece: Option<u32>| -> Result<Option<u32>> {
+        // Converters write -1 for a token that is not there.
+        let id = metadata.get::<u32>(&id_key(role))?.filter(|&id| id != u32::MAX);
+        Ok(id.or(in_sentencepiece.filter(|_| is_foreign && model == "llama")))
+    };
+    let ids = |key: &str| metadata.get::<Vec<u32>>(key).map(Option::unwrap_or_default);
+    let mut stops: Vec<u32> =
+        [id("eos", Some(2))?, id("eot", None)?, id("eom", None)?].into_iter().flatten().collect();
+    stops.extend(ids(MORE_STOPS)?);
+    let templates = templates(metadata);
+    if is_foreign {
+        stops.extend(ends_of_turn(&tokens, &templates));
+    }
+    let mut seen = std::collections::HashSet::new();
+    stops.retain(|&id| seen.insert(id));
+    let bos = id("bos", Some(1))?;
+    let usually_adds_bos = !matches!(segmenter, Segmenter::BytePairs { ignore_merges: false, .. });
+
+    let vocabulary = Vocabulary {
+        tokens,
+        kinds: kinds.collect(),
+        segmenter,
+        bos,
+        stops,
+        unknown: id("unknown", Some(0))?,
+        padding: id("padding", None)?,
+        add_bos: metadata.get(ADD_BOS)?.unwrap_or(usually_adds_bos && bos.is_some()),
+        add_eos: metadata.get(ADD_EOS)?.unwrap_or(false),
+        strips: [ids(STRIPS[0])?, ids(STRIPS[1])?],
+        templates,
+    };
+    vocabulary.validate()
+}
+
+fn owned(texts: Vec<&str>) -> Vec<String> {
+    texts.into_iter().map(str::to_owned).collect()
+}
+
+fn unknown_tokenizer(key: &str, value: &str) -> Error {
+    let message = format!("`{key}` is `{value:.100}`, a tokenizer that is not supported");
+    Error::unsupported("unknown_tokenizer", message)
+}
+
+fn byte_pairs(
+    metadata: &Metadata,
+    tokens: &[String],
+    warnings: &mut Vec<Warning>,
+) -> Result<Segmenter> {
+    let merges = owned(metadata.require(MERGES)?);
+    let pre = match metadata.get::<&str>(PRE)? {
+        // Microsoft's own file of BitNet 2B4T is among those without one.
+        None | Some("default") => {
+            let is_llama3 = tokens.iter().any(|token| token == "<|begin_of_text|>");
+            let guess = if is_llama3 { "llama-bpe" } else { "gpt-2" };
+            let message = format!("the file names no pre-tokenizer; `{guess}` is assumed");
+            warnings.push(Warning::new("pre_tokenizer_guessed", message));
+            guess
+        }
+        Some(pre) => pre,
+    };
+    let name = metadata.get::<&str>(SPLIT)?;
+    if let Some(split) = SPLITS.iter().find(|split| Some(split.name) == name) {
+        let (ignore_merges, nfc) = (metadata.require(IGNORE_MERGES)?, metadata.require(NFC)?);
+        if engine_name(split, ignore_merges, nfc) == pre {
+            return Ok(Segmenter::BytePairs { split, merges, ignore_merges, nfc });
+        }
+    }
+    let split = SPLITS.iter().find(|split| split.engine_names.contains(&pre));
+    let split = split.ok_or_else(|| unknown_tokenizer(PRE, pre))?;
+    let ignore_merges =
+        matches!(split.name, "llama3" | "minicpm5") && !matches!(pre, "dbrx" | "smaug-bpe");
+    // Engines skip the normalizer, but the tokenizers that these names stand for have it.
+    let nfc = matches!(pre, "qwen2" | "qwen35" | "deepseek-r1-qwen" | "olmo" | "mpt");
+    Ok(Segmenter::BytePairs { split, merges, ignore_merges, nfc })
+}
+
+fn templates(metadata: &Metadata) -> Vec<(String, String)> {
+    let template = |(key, value): (&str, &Value)| {
+        let name = match key.strip_prefix(TEMPLATE)? {
+            "" => "default",
+            rest => rest.strip_prefix('.')?,
+        };
+        Some((name.to_owned(), value.as_str()?.to_owned()))
+    };
+    metadata.iter().filter_map(template).collect()
+}
+
+/// Engines also stop at tokens that they know by their text, so files often do not name them.
+fn ends_of_turn(tokens: &[String], templates: &[(String, String)]) -> Vec<u32> {
+    let in_use = |mark: &&str| templates.iter().any(|(_, template)| template.contains(mark));
+    let marks = ["<|eot_id|>", "<|im_end|>", "<|end|>"].into_iter().filter(in_use);
+    marks.filter_map(|mark| Some(tokens.iter().position(|token| token == mark)? as u32)).collect()
+}

@@ -1,0 +1,160 @@
+//! Reads any rows of a BITCOS tensor.
+//!
+//! A row's signs start where those of all rows above it end. The first read finds these places by
+//! counting presence bits, which also checks the streams against each other.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use tritpack_ternary::bits::{self, Word};
+use tritpack_ternary::{
+    Band, Data, Extent, Float, Grid, ReadAt, Result, Shape, Tensor, TritRows, bands, simd,
+};
+
+use super::{Listing, NAME, invalid, row_bytes, sign_bytes, storage};
+use crate::Stored;
+
+/// Rows between the places that are kept. Whole bands start at multiples of it.
+const INDEX_STEP: usize = 16;
+
+/// The tensor that `listing` and its presence, signs and scales describe.
+pub(crate) fn open(listing: &Listing, stored: [&Stored; 3]) -> Result<Tensor> {
+    let Listing { name, columns, grid } = *listing;
+    let outer = stored[0].dimensions.split_last().map_or(&[][..], |(_, outer)| outer);
+    let shape = Shape::new(outer.iter().copied().chain([columns as u64]))?;
+    if !(1..=shape.rows()).contains(&grid.rows) || !(1..=columns).contains(&grid.columns) {
+        let Grid { rows, columns } = grid;
+        return Err(invalid(format!(
+            "groups of {rows} x {columns} do not fit its {shape} weights"
+        )));
+    }
+    let float = stored[2].float().ok_or_else(|| invalid("its scales are not floats"))?;
+    // Counting the signs would mean reading the tensor, so all of their last word counts here.
+    let non_zero = stored[1].bytes.size().saturating_mul(8).min(shape.weights());
+    let fit = storage(&shape, grid, float, non_zero);
+    for (piece, stored) in fit.pieces.iter().zip(stored) {
+        // ggml drops outer dimensions of one whenever it copies a tensor.
+        let expected = piece.dimensions.iter().map(|&n| n as u64).skip_while(|&n| n == 1);
+        let found = stored.dimensions.iter().copied().skip_while(|&n| n == 1);
+        if stored.type_id != piece.type_id || !found.eq(expected) {
+            let (name, dimensions) = (&stored.name, &piece.dimensions);
+            return Err(invalid(format!("`{name}` has the wrong type, or is not {dimensions:?}")));
+        }
+    }
+    let [presence, signs, scales] = stored.map(|stored| stored.bytes.clone());
+    let index = OnceLock::new();
+    let reader = Reader { presence, signs, scales, float, grid, shape: shape.clone(), index };
+    let data = Data::Ternary(Arc::new(reader));
+    Ok(Tensor { name: name.to_owned(), shape, data, stored_as: NAME, cost: fit.cost })
+}
+
+struct Reader {
+    presence: Extent,
+    signs: Extent,
+    scales: Extent,
+    float: Float,
+    grid: Grid,
+    shape: Shape,
+    /// The number of signs above every [`INDEX_STEP`]th row.
+    index: OnceLock<Result<Vec<u64>>>,
+}
+
+fn count_ones(presence: &[u8]) -> u64 {
+    simd::dispatch(
+        #[inline(always)]
+        || {
+            let words = presence.as_chunks().0.iter();
+            words.map(|&word| u64::from(u64::from_le_bytes(word).count_ones())).sum()
+        },
+    )
+}
+
+/// Whether the last word of `bytes` is clear past the stream's `used` bits.
+fn is_padded_with_zeros(bytes: &[u8], used: u64) -> bool {
+    let last = bytes.last_chunk().map_or(0, |&word| u64::from_le_bytes(word));
+    (used > 0 && used.is_multiple_of(64)) || last >> (used % 64) == 0
+}
+
+impl Reader {
+    fn build_index(&self) -> Result<Vec<u64>> {
+        let (mut index, mut count, columns) = (Vec::new(), 0, self.shape.columns());
+        self.presence.for_rows(0..self.shape.rows(), row_bytes(columns), |row, presence| {
+            if row.is_multiple_of(INDEX_STEP) {
+                index.push(count);
+            }
+            count += count_ones(presence);
+            let stray = || invalid(format!("row {row} has presence bits past its end"));
+            is_padded_with_zeros(presence, columns as u64).then_some(()).ok_or_else(stray)
+        })?;
+        let (found, needed) = (self.signs.size(), sign_bytes(count));
+        if found != needed {
+            return Err(invalid(format!("its {count} signs take {needed} bytes, not {found}")));
+        }
+        if !self.signs.with(found - 8..found, |last| Ok(is_padded_with_zeros(last, count)))? {
+            return Err(invalid(format!("it has sign bits past the last of its {count}")));
+        }
+        Ok(index)
+    }
+
+    /// The scales of all groups that `rows` touch.
+    fn read_scales(&self, rows: &Range<usize>, per_row: usize) -> Result<Vec<f32>> {
+        let (first, end) = (rows.start / self.grid.rows, rows.end.div_ceil(self.grid.rows));
+        let offset = |group_row: usize| group_row as u64 * (per_row * self.float.bytes()) as u64;
+        let mut scales = vec![0.0; (end - first) * per_row];
+        self.scales.with(offset(first)..offset(end), |bytes| {
+            self.float.decode(bytes, &mut scales);
+            Ok(())
+        })?;
+        match scales.iter().find(|&&scale| scale < 0.0) {
+            Some(scale) => Err(invalid(format!("it has the negative scale {scale}"))),
+            None => Ok(scales),
+        }
+    }
+
+    /// The bytes that hold `count` signs from bit `first` on, and room to load past them.
+    fn read_signs(&self, first: u64, count: u64) -> Result<Vec<u8>> {
+        let size = (first + count).div_ceil(8) - first / 8;
+        let mut signs = vec![0; size as usize + 16];
+        let stretch = self.signs.slice(first / 8, size).map_err(|_| Band::changed())?;
+        stretch.read_at(0, &mut signs[..size as usize])?;
+        Ok(signs)
+    }
+
+    fn read_band(&self, index: &[u64], rows: Range<usize>, band: &mut Band) -> Result<()> {
+        let (row_bytes, skipped) = (row_bytes(band.columns()), rows.start % INDEX_STEP);
+        let per_row = band.columns().div_ceil(self.grid.columns);
+        let scales = self.read_scales(&rows, per_row)?;
+        let offset = |row: usize| row as u64 * row_bytes as u64;
+        self.presence.with(offset(rows.start - skipped)..offset(rows.end), |presence| {
+            let (above, presence) = presence.split_at(skipped * row_bytes);
+            let first = index[rows.start / INDEX_STEP] + count_ones(above);
+            let signs = self.read_signs(first, count_ones(presence))?;
+            let mut start = (first % 8) as usize;
+            for (row, presence) in rows.clone().zip(presence.chunks_exact(row_bytes)) {
+                decode_row(presence, &signs, start, band.open_row());
+                start += count_ones(presence) as usize;
+                let group_row = row / self.grid.rows - rows.start / self.grid.rows;
+                band.close_row(self.grid.columns, &scales[group_row * per_row..][..per_row])?;
+            }
+            Ok(())
+        })
+    }
+}
+
+fn decode_row(presence: &[u8], signs: &[u8], mut cursor: usize, trits: &mut [i8]) {
+    let mut words = presence.as_chunks().0.iter();
+    bits::decode(trits, move || {
+        let presence = words.next().map_or(0, |&word| u64::from_le_bytes(word));
+        let window = signs[cursor / 8..].first_chunk().expect("the signs have room behind them");
+        let signs = (u128::from_le_bytes(*window) >> (cursor % 8)) as u64;
+        cursor += presence.count_ones() as usize;
+        Word { presence, signs }
+    });
+}
+
+impl TritRows for Reader {
+    fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+        let index = self.index.get_or_init(|| self.build_index()).as_ref().map_err(Clone::clone)?;
+        bands(rows, band.columns()).try_for_each(|rows| self.read_band(index, rows, band))
+    }
+}

@@ -1,0 +1,280 @@
+//! What the ggml types have in common: rows of equal blocks of codes, and scales in one of four
+//! places. A type's own file only says where each weight goes within a block.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tritpack_ternary::{
+    Band, Cost, Error, Extent, Float, ReadAt, Result, Shape, Span, Survey, Ternary, TritRows, simd,
+};
+
+use super::{Fit, Label, Layout, Misfit, Packed, Packer, f16_error};
+use crate::Engine;
+
+/// Where the scales are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scale {
+    /// An F16 in front of each block.
+    BeforeBlock,
+    /// An F16 behind each block.
+    AfterBlock,
+    /// One in front of each row.
+    BeforeRow(Float),
+    /// An F32 at the start of [`TRAILER_BYTES`] behind the tensor.
+    AfterTensor,
+}
+
+const TRAILER_BYTES: u64 = 32;
+
+/// A type that can be read.
+pub(crate) struct Blocks {
+    pub(super) label: Label,
+    /// Weights in a block.
+    pub(super) weights: usize,
+    /// Bytes of codes in a block.
+    pub(super) code_bytes: usize,
+    pub(super) scale: Scale,
+    /// [`unpack_row`] for the type's block.
+    pub(super) unpack: fn(&[u8], usize, &mut [i8]) -> Result<()>,
+}
+
+/// A type that can be written too.
+pub(crate) struct Writable {
+    pub(super) blocks: Blocks,
+    /// [`pack_row`] for the type's block.
+    pub(super) pack: fn(&[i8], &mut [u8], usize),
+    /// The engine that has the type.
+    pub(super) engine: Engine,
+}
+
+/// Packs a row into blocks of codes that start `stride` bytes apart.
+#[inline(always)]
+pub(super) fn pack_row<const W: usize, const B: usize>(
+    trits: &[i8],
+    codes: &mut [u8],
+    stride: usize,
+    pack: impl Fn(&[i8; W]) -> [u8; B],
+) {
+    simd::dispatch(
+        #[inline(always)]
+        || {
+            for (trits, codes) in trits.as_chunks().0.iter().zip(codes.chunks_mut(stride)) {
+                codes[..B].copy_from_slice(&pack(trits));
+            }
+        },
+    );
+}
+
+/// The inverse of [`pack_row`].
+#[inline(always)]
+pub(super) fn unpack_row<const W: usize, const B: usize>(
+    codes: &[u8],
+    stride: usize,
+    trits: &mut [i8],
+    unpack: impl Fn([u8; B], &mut [i8; W]),
+) -> Result<()> {
+    let largest = simd::dispatch(
+        #[inline(always)]
+        || {
+            for (trits, codes) in trits.as_chunks_mut().0.iter_mut().zip(codes.chunks(stride)) {
+                unpack(*codes.first_chunk().expect("rows hold whole blocks"), trits);
+            }
+            trits.iter().fold(0, |largest, &trit| trit.max(largest))
+        },
+    );
+    if largest <= 1 {
+        return Ok(());
+    }
+    Err(Error::refused(
+        "invalid_code",
+        "a weight has the code 3, which is no trit",
+        "the file is damaged or its model is not ternary: download or convert it again",
+    ))
+}
+
+impl Blocks {
+    fn float(&self) -> Float {
+        match self.scale {
+            Scale::BeforeBlock | Scale::AfterBlock => Float::F16,
+            Scale::BeforeRow(float) => float,
+            Scale::AfterTensor => Float::F32,
+        }
+    }
+
+    fn has_block_scales(&self) -> bool {
+        matches!(self.scale, Scale::BeforeBlock | Scale::AfterBlock)
+    }
+
+    /// From one block to the next.
+    fn stride(&self) -> usize {
+        self.code_bytes + if self.has_block_scales() { 2 } else { 0 }
+    }
+
+    /// Where a row's first codes are.
+    fn first_code(&self) -> usize {
+        match self.scale {
+            Scale::BeforeBlock | Scale::BeforeRow(_) => self.float().bytes(),
+            Scale::AfterBlock | Scale::AfterTensor => 0,
+        }
+    }
+
+    /// Where a row's first scale is.
+    fn first_scale(&self) -> usize {
+        if self.scale == Scale::AfterBlock { self.code_bytes } else { 0 }
+    }
+
+    fn row_bytes(&self, columns: usize) -> usize {
+        let row_scale = if self.has_block_scales() { 0 } else { self.first_code() };
+        row_scale + columns / self.weights * self.stride()
+    }
+
+    /// The columns that share a scale.
+    fn group(&self, columns: usize) -> usize {
+        if self.has_block_scales() { self.weights } else { columns }
+    }
+}
+
+impl Packed for Blocks {
+    fn label(&self) -> Label {
+        self.label
+    }
+
+    fn cost(&self, shape: &Shape) -> Result<Cost, String> {
+        let (rows, columns, block) = (shape.rows() as u64, shape.columns(), self.weights);
+        if !columns.is_multiple_of(block) {
+            return Err(format!("its rows hold {columns} weights, not a multiple of {block}"));
+        }
+        let codes = Cost::symbols(rows * (columns / block * self.code_bytes) as u64);
+        Ok(match self.scale {
+            Scale::AfterTensor => {
+                Cost { padding_bits: 8 * (TRAILER_BYTES - 4), ..codes.with_scales(4) }
+            }
+            _ => codes.with_scales(rows * self.row_bytes(columns) as u64 - codes.bytes()),
+        })
+    }
+
+    fn open(&'static self, bytes: Extent) -> Ternary {
+        Arc::new(Reader { blocks: self, bytes })
+    }
+}
+
+struct Reader {
+    blocks: &'static Blocks,
+    bytes: Extent,
+}
+
+impl TritRows for Reader {
+    fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+        let (blocks, columns) = (self.blocks, band.columns());
+        let (float, group) = (blocks.float(), blocks.group(columns));
+        let mut scales = vec![0.0; columns / group];
+        let mut raw = vec![0; scales.len() * float.bytes()];
+        if blocks.scale == Scale::AfterTensor {
+            self.bytes.read_at(self.bytes.size() - TRAILER_BYTES, &mut raw)?;
+        }
+        self.bytes.for_rows(rows, blocks.row_bytes(columns), |row, bytes| {
+            match blocks.scale {
+                Scale::AfterTensor => {}
+                Scale::BeforeRow(_) => raw.copy_from_slice(&bytes[..float.bytes()]),
+                Scale::BeforeBlock | Scale::AfterBlock => {
+                    let places = bytes[blocks.first_scale()..].chunks(blocks.stride());
+                    for (raw, place) in raw.as_chunks_mut().0.iter_mut().zip(places) {
+                        *raw = [place[0], place[1]];
+                    }
+                }
+            }
+            float.decode(&raw, &mut scales);
+            (blocks.unpack)(&bytes[blocks.first_code()..], blocks.stride(), band.open_row())
+                .and_then(|()| band.close_row(group, &scales))
+                .map_err(|e| e.at(format_args!("row {row}")))
+        })
+    }
+}
+
+impl Layout for Writable {
+    fn name(&self) -> &'static str {
+        self.blocks.label.name
+    }
+
+    fn file_type(&self) -> Option<u32> {
+        self.blocks.label.file_types.first().copied()
+    }
+
+    fn fit(&self, shape: &Shape, survey: &Survey) -> Result<Fit, Misfit> {
+        let blocks = &self.blocks;
+        let (cost, group) = (blocks.cost(shape)?, blocks.group(shape.columns()));
+        let (fits, span, room) = match blocks.scale {
+            Scale::AfterTensor => (survey.scales.is_uniform(), Span::Tensor, "tensor".into()),
+            Scale::BeforeRow(_) => (survey.seams.fit(group), Span::Columns(group), "row".into()),
+            _ => (survey.seams.fit(group), Span::Columns(group), format!("{group} weights")),
+        };
+        if !fits {
+            let grid = survey.grid.describe(shape);
+            let reason = format!("it has a scale per {grid}, and the format one per {room}");
+            return Err(Misfit { reason, merge: Some(span) });
+        }
+        let scale_error = if blocks.float() == Float::F16 { f16_error(survey)? } else { 0.0 };
+        Ok(Fit::whole(blocks.label.id, shape, cost, scale_error))
+    }
+
+    fn packer(&'static self, survey: &Survey) -> Box<dyn Packer> {
+        let largest = survey.scales.max;
+        Box::new(Writer { writable: self, largest, scales: Vec::new(), raw: Vec::new() })
+    }
+
+    fn objection(&self, engine: Engine, columns: usize) -> Option<String> {
+        let name = self.name();
+        if engine != self.engine {
+            return Some(format!("it has no {name}"));
+        }
+        // It loads such a file, then fails an assertion in the first product.
+        (engine == Engine::IkLlamaCpp && columns < 512)
+            .then(|| format!("it needs {name} rows of 512 weights or more, not {columns}"))
+    }
+
+    fn holds_embeddings(&self) -> bool {
+        // ggml looks rows up with a decoder that knows of no scale outside the block.
+        self.blocks.has_block_scales()
+    }
+}
+
+struct Writer {
+    writable: &'static Writable,
+    /// The tensor's largest scale, which is its only one where the type has room for no more.
+    largest: f32,
+    scales: Vec<f32>,
+    raw: Vec<u8>,
+}
+
+impl Packer for Writer {
+    fn pack(&mut self, band: &Band, out: &mut [Vec<u8>]) -> Result<()> {
+        let (blocks, out) = (&self.writable.blocks, &mut out[0]);
+        let (start, row_bytes) = (out.len(), blocks.row_bytes(band.columns()));
+        out.resize(start + band.rows() * row_bytes, 0);
+        for (row, out) in out[start..].chunks_exact_mut(row_bytes).enumerate() {
+            (self.writable.pack)(band.row(row), &mut out[blocks.first_code()..], blocks.stride());
+            band.group_scales(row, blocks.group(band.columns()), &mut self.scales)?;
+            self.raw.clear();
+            blocks.float().encode(&self.scales, &mut self.raw);
+            match blocks.scale {
+                Scale::AfterTensor if [0.0, self.largest].contains(&self.scales[0]) => {}
+                Scale::AfterTensor => return Err(Band::changed()),
+                Scale::BeforeRow(_) => out[..self.raw.len()].copy_from_slice(&self.raw),
+                Scale::BeforeBlock | Scale::AfterBlock => {
+                    let places = out[blocks.first_scale()..].chunks_mut(blocks.stride());
+                    for (place, raw) in places.zip(self.raw.as_chunks::<2>().0) {
+                        place[..2].copy_from_slice(raw);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, out: &mut [Vec<u8>]) {
+        if self.writable.blocks.scale == Scale::AfterTensor {
+            out[0].extend(self.largest.to_le_bytes());
+            out[0].extend([0; TRAILER_BYTES as usize - 4]);
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Chooses each tensor's layout: exact in the format, exact in the fallback, or refused.
+
+use tritpack_ternary::{
+    Change, Cost, Error, Model, Progress, Result, Role, Span, Survey, Tensor, Warning, text, views,
+};
+
+use super::{PlanOptions, map_tensors};
+use crate::Format;
+use crate::layout::{Fit, Layout, Misfit, floats};
+
+/// How one tensor is stored.
+pub(crate) struct Choice {
+    pub fit: Fit,
+    /// `None` for a dense tensor, which is copied.
+    pub packing: Option<Packing>,
+}
+
+pub(crate) struct Packing {
+    pub layout: &'static dyn Layout,
+    pub survey: Survey,
+}
+
+fn copy(tensor: &Tensor) -> Choice {
+    let encoding = tensor.encoding().expect("a tensor without a survey is dense");
+    let bytes = tensor.shape.rows() as u64 * encoding.bytes(tensor.shape.columns()) as u64;
+    Choice { fit: Fit::whole(encoding.id, &tensor.shape, Cost::symbols(bytes), 0.0), packing: None }
+}
+
+fn pack(tensor: &Tensor, survey: &Survey, layout: &'static dyn Layout) -> Result<Choice, Misfit> {
+    if tensor.role() == Role::Embedding && !layout.holds_embeddings() {
+        return Err("its engine misreads an embedding of this type".to_owned().into());
+    }
+    let fit = layout.fit(&tensor.shape, survey)?;
+    Ok(Choice { fit, packing: Some(Packing { layout, survey: survey.clone() }) })
+}
+
+/// A choice that changes no more than the rounding of the scales, or why `format` has none.
+fn exact(
+    tensor: &Tensor,
+    survey: Option<&Survey>,
+    format: Format,
+    fallback: Option<Format>,
+) -> Result<Choice, Misfit> {
+    let Some(survey) = survey else { return Ok(copy(tensor)) };
+    pack(tensor, survey, format.layout()).or_else(|misfit| {
+        let floats: &dyn Layout = floats::of(survey.scales.narrowest());
+        let floats = tensor.role().is_vocabulary().then_some(floats);
+        let mut others = fallback.map(Format::layout).into_iter().chain(floats);
+        others.find_map(|layout| pack(tensor, survey, layout).ok()).ok_or(misfit)
+    })
+}
+
+/// A choice for each tensor. Under `--lossy`, `model` gets the merged scales and their record.
+pub(super) fn choose(
+    model: &mut Model,
+    surveys: &[Option<Survey>],
+    format: Format,
+    options: &PlanOptions,
+    progress: &Progress,
+) -> Result<(Vec<Choice>, Vec<Warning>)> {
+    let source = model.clone();
+    let refuse = |tensor: &Tensor, misfit| refusal(&source, surveys, format, tensor, misfit);
+    let (mut choices, mut spans) = (Vec::new(), Vec::new());
+    for (tensor, survey) in source.tensors.iter().zip(surveys) {
+        let (choice, span) = match exact(tensor, survey.as_ref(), format, options.fallback) {
+            Ok(choice) => (Some(choice), None),
+            Err(Misfit { merge: Some(span), .. }) if options.lossy => (None, Some(span)),
+            Err(misfit) => return Err(refuse(tensor, misfit)),
+        };
+        choices.push(choice);
+        spans.push(span);
+    }
+    let mut warnings = elsewhere(&source, &choices, format);
+    if spans.iter().any(Option::is_some) {
+        let merging = source.tensors.iter().zip(&spans).filter(|(_, span)| span.is_some());
+        progress.begin("merging scales", merging.map(|(t, _)| 2 * t.shape.weights()).sum());
+        let merged = map_tensors(&source.tensors, |index, tensor| {
+            spans[index].map(|span| Merged::new(tensor, span, progress))
+        });
+        let (mut count, mut worst) = (0, 0.0);
+        for (index, merged) in merged.into_iter().enumerate() {
+            let Some(Merged { tensor, survey, change, error }) = merged.transpose()? else {
+                continue;
+            };
+            let choice = pack(&tensor, &survey, format.layout());
+            choices[index] = Some(choice.map_err(|misfit| refuse(&tensor, misfit))?);
+            model.provenance.record(&change, format_args!("relative RMS error {error:.2e}"));
+            model.tensors[index] = tensor;
+            (count, worst) = (count + 1, error.max(worst));
+        }
+        let message = format!(
+            "--lossy merged the scales of {count} tensors for {format}, \
+             with a relative RMS error of up to {:.2}%",
+            100.0 * worst
+        );
+        warnings.push(Warning::new("scales_merged", message));
+    }
+    Ok((choices.into_iter().flatten().collect(), warnings))
+}
+
+/// A tensor after `--lossy`.
+struct Merged {
+    tensor: Tensor,
+    survey: Survey,
+    change: Change,
+    error: f64,
+}
+
+impl Merged {
+    fn new(source: &Tensor, span: Span, progress: &Progress) -> Result<Self> {
+        let tensor = views::merge_scales(source, span, progress)?;
+        Ok(Self {
+            survey: Survey::of(&tensor, progress)?,
+            change: Change::MergedScales(span, source.name.clone()),
+            error: views::relative_error(source, &tensor, progress)?,
+            tensor,
+        })
+    }
+}
+
+/// Tells of the ternary tensors that are not in `format`.
+fn elsewhere(model: &Model, choices: &[Option<Choice>], format: Format) -> Vec<Warning> {
+    let (mut warnings, mut fallen) = (Vec::new(), Vec::new());
+    for (tensor, choice) in model.tensors.iter().zip(choices) {
+        let Some(Choice { packing: Some(Packing { layout, survey }), .. }) = choice else {
+            continue;
+        };
+        let Err(Misfit { reason, .. }) = pack(tensor, survey, format.layout()) else { continue };
+        let message = format!("is stored as {}, not {format}: {reason}", layout.name());
+        if tensor.role().is_vocabulary() {
+            warnings.push(Warning::about(&tensor.name, "embedding_not_packed", message));
+        } else {
+            fallen.push((&tensor.name, message));
+        }
+    }
+    if let Some((name, message)) = fallen.first() {
+        let message = format!("{message} ({} tensors fall back in all)", fallen.len());
+        warnings.push(Warning::about(name, "fallback_used", message));
+    }
+    warnings
+}
+
+fn refusal(
+    model: &Model,
+    surveys: &[Option<Survey>],
+    format: Format,
+    tensor: &Tensor,
+    misfit: Misfit,
+) -> Error {
+    let holds_all = |&&other: &&Format| {
+        let mut tensors = model.tensors.iter().zip(surveys);
+        tensors.all(|(tensor, survey)| exact(tensor, survey.as_ref(), other, None).is_ok())
+    };
+    let formats = text::list(Format::ALL.iter().filter(holds_all), "or");
+    let lossy = if misfit.merge.is_some() { ", and --lossy merges their scales" } else { "" };
+    let hint = format!(
+        "this model fits {formats}; --fallback FORMAT stores only such tensors in another \
+         format{lossy}"
+    );
+    let message = format!("{format} cannot hold it: {}", misfit.reason);
+    Error::refused("does_not_fit", message, hint).in_tensor(&tensor.name)
+}

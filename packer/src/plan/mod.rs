@@ -1,0 +1,179 @@
+//! Everything about a file that can be known before a byte of it is written.
+
+mod choice;
+mod parts;
+
+use rayon::prelude::*;
+use tritpack_ternary::{Blemishes, Cost, Model, Progress, Result, Survey, Tensor, Warning};
+
+pub(crate) use self::choice::Choice;
+pub(crate) use self::parts::Parts;
+use crate::{Engine, Format};
+
+/// Calls `work` on every tensor and its index, in parallel. The largest start first, so that no
+/// thread is left alone with one at the end.
+pub(crate) fn map_tensors<R: Send>(
+    tensors: &[Tensor],
+    work: impl Fn(usize, &Tensor) -> R + Sync,
+) -> Vec<R> {
+    let mut order: Vec<usize> = (0..tensors.len()).collect();
+    order.sort_by_key(|&index| std::cmp::Reverse(tensors[index].shape.weights()));
+    let jobs = order.into_iter().par_bridge();
+    let mut results: Vec<_> = jobs.map(|index| (index, work(index, &tensors[index]))).collect();
+    results.sort_unstable_by_key(|&(index, _)| index);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// Surveys each ternary tensor of `model`. Dense tensors get `None`.
+pub fn survey(model: &Model, progress: &Progress) -> Vec<Option<Result<Survey>>> {
+    progress.begin("surveying", model.ternary_weights());
+    map_tensors(&model.tensors, |_, tensor| {
+        tensor.is_ternary().then(|| Survey::of(tensor, progress))
+    })
+}
+
+/// What to do about tensors that a format cannot hold, and how large a file may be.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PlanOptions {
+    /// The format for tensors that do not fit the main one.
+    pub fallback: Option<Format>,
+    /// Whether scales may be merged where no format asked for holds them.
+    pub lossy: bool,
+    /// The most bytes in one part, unless a single tensor needs more.
+    pub split_size: Option<u64>,
+}
+
+/// How one model is stored in one format.
+pub struct Plan {
+    format: Format,
+    /// With the scales merged that had to be.
+    pub(crate) model: Model,
+    /// One for each tensor.
+    pub(crate) choices: Vec<Choice>,
+    pub(crate) parts: Parts,
+    warnings: Vec<Warning>,
+}
+
+impl Plan {
+    /// Lays `model` out, or says why `format` does not hold it. `surveys` are those of its tensors,
+    /// whose rows must be in GGUF order.
+    pub fn new(
+        model: &Model,
+        surveys: &[Option<Survey>],
+        format: Format,
+        options: &PlanOptions,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let mut model = model.clone();
+        let (choices, mut warnings) =
+            choice::choose(&mut model, surveys, format, options, progress)?;
+        for (code, change) in tolerated(&choices, surveys) {
+            model.provenance.changes.push(change.clone());
+            warnings.push(Warning::new(code, change));
+        }
+        let parts = Parts::new(&model, &choices, format, options.split_size)?;
+        let mut plan = Self { format, model, choices, parts, warnings };
+        plan.warnings.extend(plan.engine_warning());
+        Ok(plan)
+    }
+
+    /// The format that was asked for.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// The size of the uncompressed file, or of all its parts.
+    pub fn file_bytes(&self) -> u64 {
+        self.parts.iter().map(|part| part.bytes).sum()
+    }
+
+    /// The number of files.
+    pub fn part_count(&self) -> usize {
+        self.parts.iter().len()
+    }
+
+    /// What the ternary tensors take up.
+    pub fn ternary_cost(&self) -> Cost {
+        let mut total = Cost::default();
+        let ternary = self.choices.iter().filter(|choice| choice.packing.is_some());
+        ternary.for_each(|choice| total += choice.fit.cost);
+        total
+    }
+
+    /// The largest relative change that rounding makes to a scale.
+    pub fn max_scale_error(&self) -> f32 {
+        max_scale_error(&self.choices)
+    }
+
+    /// The file's `tritpack.changes`.
+    pub fn changes(&self) -> &[String] {
+        &self.model.provenance.changes
+    }
+
+    /// What the user should know about the file.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.warnings
+    }
+
+    /// The engines that are known to run the file correctly.
+    pub fn engines(&self) -> Vec<Engine> {
+        let runs = |&engine: &Engine| self.objection(engine).is_none();
+        let engines = if self.model.architecture.is_ok() { Engine::ALL } else { &[] };
+        engines.iter().copied().filter(runs).collect()
+    }
+
+    /// Why `engine` would not run the file correctly. Of an architecture that is not understood,
+    /// only the tensors' types are judged.
+    pub fn objection(&self, engine: Engine) -> Option<String> {
+        let to_tensor = |(tensor, choice): (&Tensor, &Choice)| match &choice.packing {
+            Some(packing) => packing.layout.objection(engine, tensor.shape.columns()),
+            None => (tensor.encoding().filter(|encoding| !engine.has_dense_type(encoding.id)))
+                .map(|encoding| format!("it has no {}", encoding.name)),
+        };
+        let to_graph = engine.objection_to(&self.model).map(str::to_owned);
+        to_graph.or_else(|| self.model.tensors.iter().zip(&self.choices).find_map(to_tensor))
+    }
+
+    fn engine_warning(&self) -> Option<Warning> {
+        let engine = self.format.usual_engine()?;
+        let (objection, format) = (self.objection(engine)?, self.format);
+        let others = self.engines().into_iter().map(Engine::name).chain(["tritpack"]);
+        let others = tritpack_ternary::text::list(others, "or");
+        let message = format!("{engine} cannot run this {format} file: {objection}; use {others}");
+        Some(Warning::new("engine_cannot_run", message))
+    }
+
+    /// The size that `--zstd` gives the file, found by writing it to a temporary one.
+    pub fn measure_zstd(&self, progress: &Progress) -> Result<u64> {
+        crate::write::measure_zstd(self, progress)
+    }
+}
+
+fn max_scale_error(choices: &[Choice]) -> f32 {
+    choices.iter().map(|choice| choice.fit.scale_error).fold(0.0, f32::max)
+}
+
+/// The losses that nobody asked for, each with the code of its warning.
+fn tolerated(choices: &[Choice], surveys: &[Option<Survey>]) -> Vec<(&'static str, String)> {
+    let mut blemishes = Blemishes::default();
+    surveys.iter().flatten().for_each(|survey| blemishes.merge(survey.blemishes));
+    let Blemishes { snapped_groups, snap_error, .. } = blemishes;
+    let mut changes = Vec::new();
+    if snapped_groups > 0 {
+        let change = format!(
+            "nearly equal magnitudes count as one in {snapped_groups} groups, \
+             with a relative error of at most {snap_error:.1e}"
+        );
+        changes.push(("scales_snapped", change));
+    }
+    let rounded = choices.iter().filter(|choice| choice.fit.scale_error > 0.0).count();
+    if rounded > 0 {
+        let change = format!(
+            "the scales of {rounded} tensors are rounded to F16, \
+             with a relative error of at most {:.1e}",
+            max_scale_error(choices)
+        );
+        changes.push(("scales_rounded", change));
+    }
+    changes
+}

@@ -1,0 +1,172 @@
+//! Gives every stored tensor a file and an offset, and builds the files' headers.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use tritpack_ternary::{Error, Model, Result, limits};
+
+use super::Choice;
+use crate::Format;
+use crate::header::{self, ALIGNMENT, Encoded, Entry, MAX_DIMENSIONS, MAX_NAME_BYTES};
+use crate::keys::split::Place;
+use crate::keys::{self, provenance};
+use crate::layout::bitcos::{self, Listing};
+
+/// One file.
+pub(crate) struct Part {
+    /// The model's tensors that it holds.
+    tensors: Range<usize>,
+    data_start: u64,
+    pub bytes: u64,
+}
+
+/// The files of a plan.
+pub(crate) struct Parts {
+    /// All the metadata but the split's and the digests.
+    description: Encoded,
+    /// For each tensor of the model, its pieces.
+    entries: Vec<Vec<Entry>>,
+    parts: Vec<Part>,
+}
+
+/// Where a piece goes.
+pub(crate) struct Target {
+    pub part: usize,
+    pub bytes: Range<u64>,
+}
+
+fn describe(model: &Model, choices: &[Choice], format: Format) -> Encoded {
+    let mut metadata = keys::describe(model, format.layout().file_type());
+    let listings = model.tensors.iter().zip(choices).filter_map(|(tensor, choice)| {
+        let packing = choice.packing.as_ref().filter(|p| p.layout.name() == bitcos::NAME)?;
+        let (name, columns) = (&tensor.name, tensor.shape.columns());
+        Some(Listing { name, columns, grid: packing.survey.grid })
+    });
+    Listing::write_all(&listings.collect::<Vec<_>>(), &mut metadata);
+    Encoded::new(&metadata)
+}
+
+/// Refuses a directory that ggml would.
+fn check<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<()> {
+    let mut names = HashSet::new();
+    for Entry { name, dimensions, .. } in entries {
+        let reason = if name.len() > MAX_NAME_BYTES {
+            format!("GGUF allows {MAX_NAME_BYTES} bytes in a name")
+        } else if dimensions.len() > MAX_DIMENSIONS {
+            format!("GGUF allows {MAX_DIMENSIONS} dimensions")
+        } else if !names.insert(name) {
+            "two tensors would have this name".to_owned()
+        } else {
+            continue;
+        };
+        let hint = "BITCOS adds up to 9 bytes to a name; other formats keep it as it is";
+        return Err(Error::refused("does_not_fit", reason, hint).in_tensor(name));
+    }
+    limits::TENSORS.check(names.len() as u64).map(drop)
+}
+
+impl Parts {
+    pub(super) fn new(
+        model: &Model,
+        choices: &[Choice],
+        format: Format,
+        split_size: Option<u64>,
+    ) -> Result<Self> {
+        let entries = model.tensors.iter().zip(choices).map(|(tensor, choice)| {
+            let entries = choice.fit.pieces.iter().map(|piece| Entry {
+                name: [&tensor.name, piece.suffix].concat(),
+                dimensions: piece.dimensions.iter().map(|&n| n as u64).collect(),
+                type_id: piece.type_id,
+                offset: 0,
+            });
+            entries.collect()
+        });
+        let description = describe(model, choices, format);
+        let mut parts = Self { description, entries: entries.collect(), parts: Vec::new() };
+        // A checkpoint that is not understood is only costed, under names that are not GGUF's.
+        if model.architecture.is_ok() || model.metadata.is_some() {
+            check(parts.entries.iter().flatten())?;
+        }
+        parts.arrange(choices, split_size.unwrap_or(u64::MAX))?;
+        Ok(parts)
+    }
+
+    fn arrange(&mut self, choices: &[Choice], limit: u64) -> Result<()> {
+        let padded = |choice: &Choice| -> u64 {
+            choice.fit.pieces.iter().map(|piece| piece.bytes.next_multiple_of(ALIGNMENT)).sum()
+        };
+        let leading = self.description.size() + self.digest_keys(std::iter::repeat(0)).size();
+        let split_keys = Encoded::new(&Place { index: 0, count: 2, tensors: 0 }.keys()).size();
+
+        // Each part takes tensors while they fit, and at least one. Its header's padding is at
+        // most one alignment.
+        let empty = header::size(split_keys, std::iter::empty()) + ALIGNMENT;
+        let (mut starts, mut size) = (vec![0], empty + leading);
+        for (index, (choice, entries)) in choices.iter().zip(&self.entries).enumerate() {
+            let needed = padded(choice) + entries.iter().map(Entry::header_bytes).sum::<u64>();
+            if index > 0 && size + needed > limit {
+                starts.push(index);
+                size = empty;
+            }
+            size += needed;
+        }
+        if starts.len() > Place::MAX_COUNT {
+            let message = format!("the file would have {} parts", starts.len());
+            return Err(Error::usage(message, "pass a larger --split-size"));
+        }
+
+        let split_keys = if starts.len() > 1 { split_keys } else { 0 };
+        for (part, &start) in starts.iter().enumerate() {
+            let tensors = start..starts.get(part + 1).copied().unwrap_or(choices.len());
+            let entries = self.entries[tensors.clone()].iter_mut().flatten();
+            let pieces = choices[tensors.clone()].iter().flat_map(|choice| &choice.fit.pieces);
+            let mut offset = 0;
+            for (entry, piece) in entries.zip(pieces) {
+                entry.offset = offset;
+                offset += piece.bytes.next_multiple_of(ALIGNMENT);
+            }
+            let metadata = split_keys + if part == 0 { leading } else { 0 };
+            let data_start = header::size(metadata, self.entries[tensors.clone()].iter().flatten());
+            limits::HEADER_BYTES.check(data_start)?;
+            self.parts.push(Part { tensors, data_start, bytes: data_start + offset });
+        }
+        Ok(())
+    }
+
+    fn digest_keys(&self, digests: impl Iterator<Item = u64>) -> Encoded {
+        let entries: Vec<&Entry> = self.entries.iter().flatten().collect();
+        Encoded::new(&provenance::digest_keys(&entries, digests.take(entries.len())))
+    }
+
+    pub(crate) fn iter(&self) -> std::slice::Iter<'_, Part> {
+        self.parts.iter()
+    }
+
+    /// The places of the pieces of tensor `index`, which is stored as `choice` says.
+    pub(crate) fn targets(&self, index: usize, choice: &Choice) -> Vec<Target> {
+        let part = self.parts.partition_point(|part| part.tensors.end <= index);
+        let pieces = self.entries[index].iter().zip(&choice.fit.pieces);
+        let targets = pieces.map(|(entry, piece)| {
+            let start = self.parts[part].data_start + entry.offset;
+            Target { part, bytes: start..start + piece.bytes }
+        });
+        targets.collect()
+    }
+
+    /// The header of each part, given the digest of every piece in order.
+    pub(crate) fn headers(&self, digests: &[u64]) -> impl Iterator<Item = Vec<u8>> {
+        let (count, tensors) = (self.parts.len(), digests.len());
+        let digests = self.digest_keys(digests.iter().copied());
+        self.parts.iter().enumerate().map(move |(index, part)| {
+            let place = Encoded::new(&Place { index, count, tensors }.keys());
+            let entries: Vec<&Entry> =
+                self.entries[part.tensors.clone()].iter().flatten().collect();
+            let header = match index {
+                0 => header::encode(&[&self.description, &digests, &place], &entries),
+                _ => header::encode(&[&place], &entries),
+            };
+            assert_eq!((header.len() as u64).next_multiple_of(ALIGNMENT), part.data_start);
+            header
+        })
+    }
+}
