@@ -1,1 +1,29 @@
-//! x
+//! Compute layouts and their products, for each instruction set and for CUDA.
+//!
+//! This crate is internal. The supported interface is the `tritpack` crate.
+// Register tiles are arrays indexed by constants, which the compiler keeps in registers only when
+// the loops are this plain.
+#![allow(clippy::needless_range_loop)]
+
+pub mod exact;
+pub mod floats;
+pub mod probe;
+
+mod attention;
+mod dense;
+mod isa;
+mod kernel;
+mod matrix;
+mod memory;
+mod pool;
+mod ternary;
+#[cfg(test)]
+mod tests;
+
+pub use attention::HeadCache;
+pub use isa::PANEL;
+pub use kernel::Kernel;
+pub use matrix::{Input, Loader, Matrix, Products};
+pub use memory::Arena;
+pub use pool::{Area, Pool, Tile};
+pub use ternary::Layout;

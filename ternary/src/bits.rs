@@ -47,6 +47,21 @@ pub fn scatter(mut bits: u64, mut mask: u64) -> u64 {
     scattered
 }
 
+/// Moves the bits of `bits` at the set bits of `mask` to the low end: x86's `pext`.
+#[inline]
+pub fn gather(bits: u64, mut mask: u64) -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("bmi2") {
+        // SAFETY: the one feature that the intrinsic needs was just detected.
+        return unsafe { std::arch::x86_64::_pext_u64(bits, mask) };
+    }
+    (0..mask.count_ones()).fold(0, |gathered, place| {
+        let bit = bits >> mask.trailing_zeros() & 1;
+        mask &= mask - 1;
+        gathered | bit << place
+    })
+}
+
 #[inline(always)]
 fn encode_with(trits: &[i8], word: impl Fn(&[i8; 64]) -> Word, mut take: impl FnMut(Word)) {
     let (whole, rest) = trits.as_chunks();

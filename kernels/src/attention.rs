@@ -1,0 +1,113 @@
+//! One KV head's cache, and causal attention over it.
+//!
+//! Keys and values are kept in F16 as dense panels: sixteen positions of the keys, and sixteen
+//! dimensions of the values. Scoring and mixing are then both ordinary dense products, in which
+//! the query heads that share this cache reuse each load.
+
+use std::cell::RefCell;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::f16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use tritpack_ternary::Result;
+
+use crate::dense::{F16, Product};
+use crate::memory::Piece;
+use crate::{Arena, Kernel, PANEL, floats};
+
+/// The keys and values of one head, for up to a fixed number of positions.
+pub struct HeadCache {
+    head_size: usize,
+    capacity: usize,
+    keys: Piece,
+    values: Piece,
+}
+
+/// F16 bits, saturated where a value is out of range.
+fn narrow(values: &[f32]) -> [u16; PANEL] {
+    let (mut wide, mut bits) = ([0.0; PANEL], [0; PANEL]);
+    wide.iter_mut().zip(values).for_each(|(to, from)| *to = from.clamp(-65504.0, 65504.0));
+    bits.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&wide);
+    bits
+}
+
+impl HeadCache {
+    /// An empty cache.
+    pub fn new(arena: &Arena, head_size: usize, capacity: usize) -> Result<Self> {
+        // An odd number of panels keeps the streams of the values out of each other's cache sets.
+        let capacity = (capacity.div_ceil(PANEL) | 1) * PANEL;
+        let keys = arena.take(2 * capacity * head_size)?;
+        let values = arena.take(2 * capacity * head_size.next_multiple_of(PANEL))?;
+        Ok(Self { head_size, capacity, keys, values })
+    }
+
+    /// The memory that the cache takes when full.
+    pub fn bytes(&self) -> u64 {
+        (self.keys.len() + self.values.len()) as u64
+    }
+
+    /// Stores the key and the value of a position.
+    pub fn store(&mut self, position: usize, key: &[f32], value: &[f32]) {
+        let keys =
+            &mut cast_slice_mut::<_, F16>(&mut self.keys)[position / PANEL * self.head_size..];
+        for (column, bits) in
+            keys[..self.head_size].iter_mut().zip(key.chunks(PANEL).flat_map(narrow))
+        {
+            column.bits[position % PANEL] = bits;
+        }
+        let panels = cast_slice_mut::<_, F16>(&mut self.values).chunks_mut(self.capacity);
+        panels
+            .zip(value.chunks(PANEL))
+            .for_each(|(panel, part)| panel[position].bits = narrow(part));
+    }
+
+    /// Attends from each query to the first `visible(query)` positions, and passes on the result.
+    pub fn attend(
+        &self,
+        kernel: Kernel,
+        queries: &[&[f32]],
+        visible: impl Fn(usize) -> usize,
+        mut take: impl FnMut(usize, &[f32]),
+    ) {
+        thread_local!(static SCRATCH: RefCell<Vec<[f32; PANEL]>> = const { RefCell::new(vec![]) });
+        let length = (0..queries.len()).map(&visible).max().unwrap_or(0);
+        let (key_panels, value_panels) = (length.div_ceil(PANEL), self.head_size.div_ceil(PANEL));
+        SCRATCH.with_borrow_mut(|scratch| {
+            let size = queries.len() * (key_panels + value_panels);
+            scratch.resize(size.max(scratch.len()), [0.0; PANEL]);
+            let (scores, mixed) = scratch[..size].split_at_mut(queries.len() * key_panels);
+            let (blocks, stride) = (cast_slice::<_, F16>(&self.keys), self.head_size);
+            kernel.run(Product {
+                blocks,
+                stride,
+                panels: key_panels,
+                tokens: queries,
+                out: scores,
+            });
+
+            let scale = 1.0 / (self.head_size as f32).sqrt();
+            let (mut weights, mut totals) = (Vec::new(), Vec::new());
+            for (query, scores) in scores.chunks_mut(key_panels).enumerate() {
+                let scores = &mut scores.as_flattened_mut()[..length];
+                let (seen, future) = scores.split_at_mut(visible(query));
+                totals.push(floats::exponentials(seen, scale));
+                future.fill(0.0);
+                weights.push(&*scores);
+            }
+            let (blocks, stride) = (cast_slice::<_, F16>(&self.values), self.capacity);
+            kernel.run(Product {
+                blocks,
+                stride,
+                panels: value_panels,
+                tokens: &weights,
+                out: mixed,
+            });
+
+            for (query, mixed) in mixed.chunks_mut(value_panels).enumerate() {
+                let mixed = &mut mixed.as_flattened_mut()[..self.head_size];
+                mixed.iter_mut().for_each(|value| *value /= totals[query]);
+                take(query, mixed);
+            }
+        });
+    }
+}

@@ -1,0 +1,101 @@
+//! AVX2, with or without AVX-VNNI's dot product. A vector is two registers.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{Isa, Job, PANEL};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx2<const VNNI: bool>(());
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub(crate) fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && is_x86_feature_detected!("bmi2")
+            && is_x86_feature_detected!("popcnt")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
+        found.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c,bmi2,popcnt")]
+fn plain<J: Job>(isa: impl Isa, job: J) -> J::Output {
+    job.run(isa)
+}
+
+#[target_feature(enable = "avx2,fma,f16c,bmi2,popcnt,avxvnni")]
+fn with_vnni<J: Job>(isa: impl Isa, job: J) -> J::Output {
+    job.run(isa)
+}
+
+type Ints = [__m256i; 2];
+type Floats = [__m256; 2];
+
+/// Evaluates `$body` for each register, with each name standing for its part of that vector.
+macro_rules! both {
+    ($($vector:ident),* => $body:expr) => {
+        [{ $(let $vector = $vector[0];)* $body }, { $(let $vector = $vector[1];)* $body }]
+    };
+}
+
+impl<const VNNI: bool> Isa for Avx2<VNNI> {
+    type Bytes = Ints;
+    /// Without VNNI, two i16 a lane. A dot product moves each by -512 to 508, so 64 of them fit.
+    type Partial = Ints;
+    type Ints = Ints;
+    type Floats = Floats;
+
+    fn enter<J: Job>(self, job: J) -> J::Output {
+        // SAFETY: `detect` found the features that the function enables.
+        unsafe { if const { VNNI } { with_vnni(self, job) } else { plain(self, job) } }
+    }
+
+    intrinsics! {
+        fn and(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_and_si256(a, b)) }
+        fn xor(a: Ints, b: Ints) -> Ints { both!(a, b => _mm256_xor_si256(a, b)) }
+        fn double(a: Ints) -> Ints { both!(a => _mm256_add_epi8(a, a)) }
+        fn shift_right(a: Ints, bits: i32) -> Ints {
+            both!(a => _mm256_srl_epi16(a, _mm_cvtsi32_si128(bits)))
+        }
+
+        fn dot(sum: Ints, codes: Ints, quad: [i8; 4]) -> Ints {
+            let quad = _mm256_set1_epi32(cast(quad));
+            match VNNI {
+                true => both!(sum, codes => _mm256_dpbusd_avx_epi32(sum, codes, quad)),
+                false => both!(sum, codes => _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, quad))),
+            }
+        }
+        fn merge(a: Ints, b: Ints) -> Ints {
+            both!(a, b => if VNNI { _mm256_add_epi32(a, b) } else { _mm256_add_epi16(a, b) })
+        }
+        fn widen(total: Ints, sum: Ints) -> Ints {
+            let sum = both!(sum => if VNNI { sum } else { _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) });
+            both!(total, sum => _mm256_add_epi32(total, sum))
+        }
+
+        fn to_floats(a: Ints) -> Floats { both!(a => _mm256_cvtepi32_ps(a)) }
+        fn load_i8(values: [i8; PANEL]) -> Floats {
+            let halves: [i64; 2] = cast(values);
+            both!(halves => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves))))
+        }
+        fn load_f16(values: [u16; PANEL]) -> Floats {
+            let halves: [__m128i; 2] = cast(values);
+            both!(halves => _mm256_cvtph_ps(halves))
+        }
+        fn load_bf16(values: [u16; PANEL]) -> Floats {
+            let halves: [__m128i; 2] = cast(values);
+            cast(both!(halves => _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves))))
+        }
+        fn add(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_add_ps(a, b)) }
+        fn mul(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_mul_ps(a, b)) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats {
+            both!(a, b, c => _mm256_fmadd_ps(a, b, c))
+        }
+
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn scatter(bits: u64, mask: u64) -> u64 { _pdep_u64(bits, mask) }
+    }
+}

@@ -1,0 +1,154 @@
+//! A weight matrix of either kind, and the activations that it is multiplied with.
+
+use std::ops::Range;
+
+use tritpack_ternary::{Activations, Progress, Result, Survey, Tensor};
+
+use crate::dense::DenseMatrix;
+use crate::ternary::{Rounded, TernaryMatrix};
+use crate::{Arena, Kernel, Layout, PANEL};
+
+/// Loads matrices into one arena, in one layout.
+pub struct Loader {
+    pub(crate) arena: Arena,
+    pub(crate) layout: Layout,
+    pub(crate) activations: Activations,
+    pub(crate) progress: Progress,
+}
+
+impl Loader {
+    /// `progress` is advanced by the weights that are read.
+    pub fn new(layout: Layout, activations: Activations, progress: &Progress) -> Self {
+        Self { arena: Arena::default(), layout, activations, progress: progress.clone() }
+    }
+
+    /// Loads `rows` of a tensor. A ternary one needs a survey that covers those rows.
+    pub fn load(
+        &self,
+        tensor: &Tensor,
+        rows: Range<usize>,
+        survey: Option<&Survey>,
+    ) -> Result<Matrix> {
+        let count = rows.len();
+        let kind = match (tensor.encoding(), survey) {
+            (Some(encoding), _) => Kind::Dense(DenseMatrix::load(self, tensor, rows, encoding)?),
+            (_, Some(survey)) => Kind::Ternary(TernaryMatrix::load(self, tensor, rows, survey)?),
+            (None, None) => unreachable!("{} was not surveyed", tensor.name),
+        };
+        Ok(Matrix { rows: count, kind })
+    }
+}
+
+enum Kind {
+    Ternary(TernaryMatrix),
+    Dense(DenseMatrix),
+}
+
+/// Weights in a compute layout.
+pub struct Matrix {
+    rows: usize,
+    kind: Kind,
+}
+
+impl Matrix {
+    /// The number of outputs.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The memory that a product reads.
+    pub fn streams(&self) -> Vec<&[u8]> {
+        match &self.kind {
+            Kind::Ternary(matrix) => matrix.streams(),
+            Kind::Dense(matrix) => vec![matrix.bytes()],
+        }
+    }
+
+    /// The size of [`Self::streams`].
+    pub fn bytes(&self) -> u64 {
+        self.streams().iter().map(|stream| stream.len() as u64).sum()
+    }
+
+    /// Multiplies `rows`, which start on a panel, with each input.
+    pub fn multiply(
+        &self,
+        kernel: Kernel,
+        rows: Range<usize>,
+        inputs: &[&Input],
+        out: &mut Products,
+    ) {
+        assert!(rows.start.is_multiple_of(PANEL) && rows.end <= self.rows && !rows.is_empty());
+        let panels = rows.start / PANEL..rows.end.div_ceil(PANEL);
+        out.rows = rows.len();
+        let size = inputs.len() * panels.len();
+        out.values.resize(size.max(out.values.len()), [0.0; PANEL]);
+        let out = &mut out.values[..size];
+        match &self.kind {
+            Kind::Ternary(matrix) => {
+                let tokens: Vec<_> = inputs.iter().map(|input| input.rounded_for(matrix)).collect();
+                matrix.multiply(kernel, panels, &tokens, out);
+            }
+            Kind::Dense(matrix) => {
+                let tokens: Vec<_> = inputs.iter().map(|input| &input.values[..]).collect();
+                matrix.multiply(kernel, panels, &tokens, out);
+            }
+        }
+    }
+}
+
+/// The results of [`Matrix::multiply`], in memory that is used again.
+#[derive(Default)]
+pub struct Products {
+    rows: usize,
+    values: Vec<[f32; PANEL]>,
+}
+
+impl Products {
+    /// The products with one of the inputs.
+    #[inline]
+    pub fn of(&self, input: usize) -> &[f32] {
+        &self.values[input * self.rows.div_ceil(PANEL)..].as_flattened()[..self.rows]
+    }
+}
+
+/// One token's activations, as floats and as int8 for each ternary matrix that will take them.
+#[derive(Default)]
+pub struct Input {
+    values: Vec<f32>,
+    /// Matrices that cut their columns alike share one. Those past `count` are spare.
+    rounded: Vec<Rounded>,
+    count: usize,
+}
+
+impl Input {
+    /// Makes room for `columns` new activations, to be filled in.
+    pub fn reset(&mut self, columns: usize) -> &mut [f32] {
+        self.count = 0;
+        self.values.resize(columns, 0.0);
+        &mut self.values
+    }
+
+    /// Rounds the activations as `matrix` needs, unless that is done already.
+    pub fn prepare_for(&mut self, matrix: &Matrix) {
+        if let Kind::Ternary(matrix) = &matrix.kind
+            && !self.rounded[..self.count].iter().any(|done| done.matches(matrix.segments()))
+        {
+            self.count += 1;
+            self.rounded.resize_with(self.count.max(self.rounded.len()), Rounded::default);
+            self.rounded[self.count - 1].round(matrix.segments(), &self.values);
+        }
+    }
+
+    /// Activations that are int8 already, for a ternary `matrix`.
+    pub fn from_int8(matrix: &Matrix, values: &[i8]) -> Self {
+        let Kind::Ternary(matrix) = &matrix.kind else { unreachable!("the matrix is dense") };
+        let mut rounded = Rounded::default();
+        rounded.copy(matrix.segments(), values);
+        Self { values: Vec::new(), rounded: vec![rounded], count: 1 }
+    }
+
+    fn rounded_for(&self, matrix: &TernaryMatrix) -> &Rounded {
+        let mut prepared = self.rounded[..self.count].iter();
+        prepared.find(|done| done.matches(matrix.segments())).expect("the input was prepared")
+    }
+}

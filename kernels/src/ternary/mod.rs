@@ -1,0 +1,121 @@
+//! Ternary matrices in their two compute layouts.
+//!
+//! Rows are interleaved sixteen at a time into *panels*, and a panel is a sequence of *blocks* of
+//! 32 columns. Lane `r` of a vector holds four neighbouring weights of row `r`, so one dot product
+//! instruction serves sixteen rows and nothing is ever summed across lanes.
+//!
+//! - **2-bit.** A block is two vectors of codes, each the trit plus one. Bits `2j` and `2j + 1` of
+//!   byte `4r + b` in vector `v` hold column `16v + 4j + b` of row `r`.
+//! - **BITCOS.** A block is one vector of presence bits: bit `2j + v` of byte `4r + b` is that same
+//!   column. A second stream has a sign bit for each set presence bit. The signs of each 64-bit
+//!   presence word start on a byte, which costs 0.055 bits a weight and spares the kernels a shift
+//!   across words.
+//!
+//! Columns are cut into *segments* wherever a weight scale or an activation scale changes, and each
+//! is padded to whole blocks. A segment's integer sum is exact, and segments add up left to right
+//! with no fused operation, so every layout and instruction set gives the same bits.
+
+mod fill;
+mod product;
+mod rounded;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub(crate) use product::PREFETCH;
+pub(crate) use rounded::Rounded;
+use tritpack_ternary::{Activations, Float};
+
+use crate::memory::Piece;
+
+/// Columns in a block.
+const BLOCK: usize = 32;
+
+/// How ternary weights are kept in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Layout {
+    /// Two bits a weight: the least work to unpack.
+    TwoBit,
+    /// A presence bit a weight and a sign bit for each that is not zero: the fewest bytes to read.
+    Bitcos,
+}
+
+impl Layout {
+    /// `two-bit` or `bitcos`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TwoBit => "two-bit",
+            Self::Bitcos => "bitcos",
+        }
+    }
+}
+
+/// Columns that share both a weight scale and an activation scale.
+#[derive(Debug)]
+struct Segment {
+    columns: Range<usize>,
+    blocks: Range<usize>,
+    /// The number of its weight scale within a row.
+    group: usize,
+}
+
+/// How the columns of a matrix are cut up.
+#[derive(Debug)]
+pub(crate) struct Segments {
+    /// The columns in a row, in a weight group and in an activation group, which decide the rest.
+    widths: [usize; 3],
+    list: Vec<Segment>,
+    blocks: usize,
+}
+
+impl Segments {
+    fn new(columns: usize, weight_group: usize, activations: Activations) -> Self {
+        let activation_group = if activations == Activations::Token { columns } else { 128 };
+        let (mut list, mut start, mut blocks) = (Vec::new(), 0, 0);
+        while start < columns {
+            let next = |group: usize| (start + 1).next_multiple_of(group);
+            let end = columns.min(next(weight_group)).min(next(activation_group));
+            let count = (end - start).div_ceil(BLOCK);
+            let group = start / weight_group;
+            list.push(Segment { columns: start..end, blocks: blocks..blocks + count, group });
+            (start, blocks) = (end, blocks + count);
+        }
+        Self { widths: [columns, weight_group, activation_group], list, blocks }
+    }
+
+    fn groups(&self) -> usize {
+        self.widths[0].div_ceil(self.widths[1])
+    }
+}
+
+/// The sign stream of the BITCOS layout.
+struct Signs {
+    /// Ends with a vector's worth of padding, so that a load at any cursor is inside.
+    bytes: Piece,
+    /// Where each panel starts.
+    starts: Vec<usize>,
+}
+
+/// Trits and scales, ready to multiply.
+pub(crate) struct TernaryMatrix {
+    segments: Arc<Segments>,
+    /// The 2-bit codes, or the presence bits.
+    blocks: Piece,
+    signs: Option<Signs>,
+    /// For each panel and weight group, a scale for each row.
+    scales: Piece,
+    scale_type: Float,
+}
+
+impl TernaryMatrix {
+    pub(crate) fn segments(&self) -> &Arc<Segments> {
+        &self.segments
+    }
+
+    /// All that a product reads.
+    pub(crate) fn streams(&self) -> Vec<&[u8]> {
+        let signs = self.signs.iter().map(|signs| &*signs.bytes);
+        [&*self.blocks, &*self.scales].into_iter().chain(signs).collect()
+    }
+}
