@@ -16,7 +16,9 @@ mod hub;
 mod json;
 mod location;
 mod storage;
+mod synthetic;
 mod tokenizer;
 
 pub use checkpoint::{open, open_with};
 pub use location::{Location, locate};
+pub use synthetic::Synthetic;

@@ -25,7 +25,6 @@ fn every_stand_in_opens_with_the_trits_that_numpy_counted() {
         model.architecture().expect(name);
         model.ternary.clone().expect(name);
         assert_eq!(model.vocabulary().expect(name).tokens.len(), 512);
-        println!("{name} {} {:?}", model.storage, model.warnings);
 
         let ternary = model.tensors.iter().filter(|tensor| tensor.is_ternary());
         let counts: Vec<Counts> =

@@ -154,19 +154,18 @@ impl Reader<'_> {
         if scale.shape.weights() != 1 {
             return Err(unknown_quantization("its `weight_scale` is not a single number"));
         }
-        let value = scale.values()?[0];
-        let factor = if convention == Convention::Divisor { 1.0 / value } else { value };
-        if !factor.is_finite() {
+        let factor = scale.values().map(|values| values[0]).and_then(|value| {
+            let factor = if convention == Convention::Divisor { 1.0 / value } else { value };
             let message = format!("its trits are divided by a `weight_scale` of {value}");
-            return Err(Error::damaged("zero_divisor", message));
-        }
+            factor.is_finite().then_some(factor).ok_or(Error::damaged("zero_divisor", message))
+        });
         let (mut tensor, kind) = if stored.element == Element::U8 {
             (packed::tensor(name, stored, factor)?, Kind::Packed)
         } else {
             let trits = try_recover(&stored.plain(name)?, &stored.bytes, Evidence::Sample)?;
             let message = "it has a `weight_scale`, but does not hold trits";
             let trits = trits.ok_or_else(|| Error::damaged("inconsistent", message))?;
-            (views::multiply(&trits, factor), Kind::Recovered)
+            (views::multiply(&trits, factor?), Kind::Recovered)
         };
         tensor.cost = tensor.cost.with_scales(scale.cost.bytes());
         Ok((tensor, kind))

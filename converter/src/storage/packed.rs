@@ -13,7 +13,8 @@ use crate::container::Stored;
 
 const TYPE_NAME: &str = "U8";
 
-pub(super) fn tensor(name: &str, stored: &Stored, scale: f32) -> Result<Tensor> {
+/// A bad `scale` is an error only once the rows are read, so that an audit can list them all.
+pub(super) fn tensor(name: &str, stored: &Stored, scale: Result<f32>) -> Result<Tensor> {
     let &[quarter, columns] = stored.shape.dimensions() else {
         return Err(Error::damaged("invalid_shape", "packed trits must be a matrix"));
     };
@@ -39,11 +40,12 @@ pub(crate) fn drop_padding(tensor: &mut Tensor, dimensions: &[usize]) -> Result<
 struct Packed {
     bytes: Extent,
     quarter: usize,
-    scale: f32,
+    scale: Result<f32>,
 }
 
 impl TritRows for Packed {
     fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+        let scale = self.scale.clone()?;
         blocks(rows, self.quarter).try_for_each(|(quarter, rows)| {
             self.bytes.for_rows(rows, band.columns(), |row, bytes| {
                 if unpack(bytes, 2 * quarter as u32, band.open_row()) > 1 {
@@ -53,7 +55,7 @@ impl TritRows for Packed {
                         format!("row {row} holds the code 3, which is no trit"),
                     ));
                 }
-                band.close_row(bytes.len(), &[self.scale])
+                band.close_row(bytes.len(), &[scale])
             })
         })
     }
@@ -81,7 +83,7 @@ mod tests {
 
     fn packed(bytes: &[u8]) -> Tensor {
         let (shape, bytes) = (Shape::of(&[2, 2]).unwrap(), Extent::whole(bytes.to_vec()));
-        tensor("w", &Stored { element: Element::U8, shape, bytes }, 1.0).unwrap()
+        tensor("w", &Stored { element: Element::U8, shape, bytes }, Ok(1.0)).unwrap()
     }
 
     #[test]

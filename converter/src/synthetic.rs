@@ -1,0 +1,218 @@
+//! A checkpoint of random weights at a real model's size, for timing converters.
+//!
+//! It is a plain F16 Llama with a SentencePiece tokenizer, so that llama.cpp's converter, which
+//! refuses any byte-level vocabulary that it has not seen, can be timed on it too.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use prost::Message;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use sentencepiece_model::{
+    ModelProto, ModelType, NormalizerSpec, SentencePiece, TrainerSpec, Type,
+};
+use serde_json::{Value, json};
+use tritpack_ternary::{Error, Float, Progress, Result, limits};
+
+use crate::json::Document;
+
+// The shapes of BitNet b1.58 2B4T.
+const WIDTH: usize = 2560;
+const FEED_FORWARD: usize = 6912;
+const HEADS: usize = 20;
+const KV_HEADS: usize = 5;
+
+/// The key in `config.json` that makes a folder ours to overwrite.
+const MARK: &str = "tritpack_synthetic";
+
+/// The size and storage of the checkpoint.
+#[derive(Clone, Copy, Debug)]
+pub struct Synthetic {
+    /// Decoder blocks.
+    pub layers: usize,
+    /// Tokens, at least [`Self::MIN_VOCABULARY`].
+    pub vocabulary: usize,
+    /// Whether the projections are declared master weights, rather than ternary already.
+    pub masters: bool,
+}
+
+impl Synthetic {
+    /// Room for the control tokens, the bytes and the letters.
+    pub const MIN_VOCABULARY: usize = 288;
+
+    /// Writes the checkpoint, the same on every run, and returns the size of its weights' file.
+    pub fn write(&self, folder: &Path, progress: &Progress) -> Result<u64> {
+        limits::LAYERS.check(self.layers as u64)?;
+        limits::TOKENS.check(self.vocabulary as u64)?;
+        fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder, &cause))?;
+        let is_empty = folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        let earlier = Document::read(folder, "config.json", limits::SETTINGS_BYTES)?;
+        if !is_empty && !earlier.root().at(MARK).is_set() {
+            let message = format!("`{}` holds other files", folder.display());
+            return Err(Error::refused("output_exists", message, "name a new or empty folder"));
+        }
+        let settings = json!({ "tokenizer_class": "LlamaTokenizer", "add_bos_token": true });
+        for (name, content) in [
+            ("config.json", format!("{:#}\n", self.config()).into_bytes()),
+            ("tokenizer_config.json", format!("{settings:#}\n").into_bytes()),
+            ("tokenizer.model", self.tokenizer().encode_to_vec()),
+        ] {
+            let path = folder.join(name);
+            fs::write(&path, content).map_err(|cause| Error::io("write", &path, &cause))?;
+        }
+        let (partial, path) = (folder.join("model.partial"), folder.join("model.safetensors"));
+        let size = self.write_weights(&partial, progress).inspect_err(|_| {
+            fs::remove_file(&partial).ok();
+        })?;
+        fs::rename(&partial, &path).map_err(|cause| Error::io("write", &path, &cause))?;
+        Ok(size)
+    }
+
+    fn config(&self) -> Value {
+        let mut config = json!({
+            MARK: true,
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "torch_dtype": "float16",
+            "hidden_act": "silu",
+            "hidden_size": WIDTH,
+            "intermediate_size": FEED_FORWARD,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": HEADS,
+            "num_key_value_heads": KV_HEADS,
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 5e5,
+            "tie_word_embeddings": true,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+        });
+        if self.masters {
+            config["quantization_config"] = json!({
+                "quant_method": "bitnet",
+                "linear_class": "autobitlinear",
+                "quantization_mode": "online",
+            });
+        }
+        config
+    }
+
+    /// After the control tokens and bytes come the space and all words, the shortest first.
+    fn tokenizer(&self) -> ModelProto {
+        let controls = [("<unk>", Type::Unknown), ("<s>", Type::Control), ("</s>", Type::Control)];
+        let word = |number: usize| {
+            let places = std::iter::successors(Some(number), |n| (n / 26).checked_sub(1));
+            places.map(|place| char::from(b'a' + (place % 26) as u8)).collect::<String>()
+        };
+        let pieces = (controls.map(|(text, kind)| (text.to_owned(), kind)).into_iter())
+            .chain((0..=u8::MAX).map(|byte| (format!("<0x{byte:02X}>"), Type::Byte)))
+            .chain([("\u{2581}".to_owned(), Type::Normal)])
+            .chain((0..).map(|number| (word(number), Type::Normal)));
+        let pieces =
+            pieces.take(self.vocabulary).enumerate().map(|(id, (text, kind))| SentencePiece {
+                piece: Some(text),
+                score: Some(-(id as f32)),
+                r#type: Some(kind.into()),
+            });
+        ModelProto {
+            pieces: pieces.collect(),
+            trainer_spec: Some(TrainerSpec {
+                model_type: Some(ModelType::Bpe.into()),
+                byte_fallback: Some(true),
+                ..TrainerSpec::default()
+            }),
+            normalizer_spec: Some(NormalizerSpec {
+                remove_extra_whitespaces: Some(false),
+                ..NormalizerSpec::default()
+            }),
+            ..ModelProto::default()
+        }
+    }
+
+    fn tensors(&self) -> Vec<(String, TensorInfo)> {
+        let keys = WIDTH / HEADS * KV_HEADS;
+        let block: [(&str, &[usize]); 9] = [
+            ("input_layernorm", &[WIDTH]),
+            ("self_attn.q_proj", &[WIDTH, WIDTH]),
+            ("self_attn.k_proj", &[keys, WIDTH]),
+            ("self_attn.v_proj", &[keys, WIDTH]),
+            ("self_attn.o_proj", &[WIDTH, WIDTH]),
+            ("post_attention_layernorm", &[WIDTH]),
+            ("mlp.gate_proj", &[FEED_FORWARD, WIDTH]),
+            ("mlp.up_proj", &[FEED_FORWARD, WIDTH]),
+            ("mlp.down_proj", &[WIDTH, FEED_FORWARD]),
+        ];
+        let mut modules = vec![("embed_tokens".to_owned(), vec![self.vocabulary, WIDTH])];
+        for layer in 0..self.layers {
+            modules.extend(
+                block.map(|(name, shape)| (format!("layers.{layer}.{name}"), shape.into())),
+            );
+        }
+        modules.push(("norm".to_owned(), vec![WIDTH]));
+        let mut end = 0;
+        let tensors = modules.into_iter().map(|(module, shape)| {
+            let start = end;
+            end += Float::F16.bytes() * shape.iter().product::<usize>();
+            let info = TensorInfo { dtype: Dtype::F16, shape, data_offsets: (start, end) };
+            (format!("model.{module}.weight"), info)
+        });
+        tensors.collect()
+    }
+
+    /// The weight of tensor `name` that each value of a random byte stands for.
+    fn palette(&self, name: &str, scale: f32) -> [[u8; 2]; 256] {
+        let values: [f32; 256] = std::array::from_fn(|byte| {
+            let (sign, rank) = ([1.0, -1.0][byte % 2], ((byte / 2) as f32 + 0.5) / 128.0);
+            match name {
+                _ if name.ends_with("norm.weight") => 1.0,
+                // 2B4T's share of zeros.
+                _ if name.contains("_proj") && !self.masters => {
+                    if rank < 0.42 {
+                        0.0
+                    } else {
+                        sign * scale
+                    }
+                }
+                // Laplace's distribution, of which absmean rounds 39% to zero.
+                _ => sign * scale * -rank.ln(),
+            }
+        });
+        let mut bytes = Vec::new();
+        Float::F16.encode(&values, &mut bytes);
+        std::array::from_fn(|byte| [bytes[2 * byte], bytes[2 * byte + 1]])
+    }
+
+    fn write_weights(&self, path: &Path, progress: &Progress) -> Result<u64> {
+        const PIECE: usize = 1 << 17;
+        let unwritable = |cause| Error::io("write", path, &cause);
+        let tensors = self.tensors();
+        let format = [("format".to_owned(), "pt".to_owned())].into();
+        let metadata = Metadata::new(Some(format), tensors.clone()).expect("offsets are in order");
+        let mut header = serde_json::to_vec(&metadata).expect("the keys are strings");
+        header.resize(header.len().next_multiple_of(8), b' ');
+        let header = [&(header.len() as u64).to_le_bytes()[..], &header].concat();
+        let mut file = File::create(path).map_err(unwritable)?;
+        file.write_all(&header).map_err(unwritable)?;
+
+        progress.begin("writing the checkpoint", metadata.data_len() as u64);
+        let (mut random, mut draws) = (fastrand::Rng::with_seed(0), vec![0; PIECE]);
+        for (name, info) in tensors {
+            let palette = self.palette(&name, 0.015 + 0.01 * random.f32());
+            let count: usize = info.shape.iter().product();
+            for start in (0..count).step_by(PIECE) {
+                let draws = &mut draws[..PIECE.min(count - start)];
+                random.fill(draws);
+                let weights: Vec<[u8; 2]> =
+                    draws.iter().map(|&draw| palette[usize::from(draw)]).collect();
+                file.write_all(weights.as_flattened()).map_err(unwritable)?;
+                progress.advance(weights.as_flattened().len() as u64)?;
+            }
+        }
+        // Or the timing that follows would pay for writing this back.
+        file.sync_all().map_err(unwritable)?;
+        Ok((header.len() + metadata.data_len()) as u64)
+    }
+}
