@@ -2,6 +2,8 @@
 
 use std::num::NonZeroUsize;
 
+use tritpack_runtime::Ranks;
+
 use crate::{Error, Progress, Result};
 
 /// The threads that a task may use, and the handle that watches or cancels it.
@@ -9,6 +11,7 @@ use crate::{Error, Progress, Result};
 pub struct Context {
     threads: Option<NonZeroUsize>,
     pub(crate) progress: Progress,
+    pub(crate) ranks: Ranks,
 }
 
 impl Context {
@@ -27,7 +30,8 @@ impl Context {
     }
 
     pub(crate) fn thread_count(&self) -> usize {
-        self.threads.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        self.threads.map_or_else(|| self.ranks.own_cores(cores()), NonZeroUsize::get)
     }
 
     /// Does `work` with this context's threads as rayon's current pool.

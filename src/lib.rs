@@ -6,9 +6,31 @@
 
 #[doc(hidden)]
 pub mod cli;
+pub mod kernels;
 
 mod context;
+mod convert;
+mod decode;
+mod inspect;
+mod source;
+mod verify;
+mod weights;
 
 pub use context::Context;
+pub use convert::{
+    Conversion, ConvertOptions, Detected, Embeddings, FormatPlan, Output, convert, pack,
+};
+pub use decode::{DecodeOptions, Decoder, GenerateOptions, Generation, Perplexity};
+pub use inspect::{InspectOptions, inspect};
+pub use source::Source;
+pub use tritpack_inspect::{
+    Audit, Detail, FormatAudit, Inspected, Inspection, LayerAudit, Measures, PaperRow, RoleAudit,
+    TensorAudit,
+};
+pub use tritpack_kernels::Layout;
+pub use tritpack_packer::{Engine, Format};
+pub use tritpack_runtime::{Check, Device, Loss, Status, Verification};
 pub use tritpack_ternary::absmean::Absmean;
 pub use tritpack_ternary::{Activations, Error, ErrorKind, Progress, Result, Warning};
+pub use verify::{VerifyOptions, verify};
+pub use weights::{Trits, Weights};

@@ -69,6 +69,12 @@ impl Matrix {
         self.streams().iter().map(|stream| stream.len() as u64).sum()
     }
 
+    /// The trits of a ternary matrix, row by row.
+    pub fn trits(&self) -> Vec<i8> {
+        let Kind::Ternary(matrix) = &self.kind else { unreachable!("the matrix is dense") };
+        matrix.trits(self.rows)
+    }
+
     /// Multiplies `rows`, which start on a panel, with each input.
     pub fn multiply(
         &self,

@@ -107,10 +107,10 @@ impl<const N: usize> Job for Read<'_, N> {
     }
 }
 
-/// The most bytes a second that the pool reads from a gigabyte of memory, over several tries with
+/// The most bytes a second that the pool reads from `bytes` of memory, over several tries with
 /// one stream a thread and with four.
-pub fn read_bandwidth(pool: &mut Pool) -> Result<f64> {
-    let mut memory = Arena::default().take(1 << 30)?;
+pub fn read_bandwidth(pool: &mut Pool, bytes: usize) -> Result<f64> {
+    let mut memory = Arena::default().take(bytes)?;
     let share = memory.len() / 64 / pool.threads() / 4 * 4;
     let mut shares: Vec<_> = memory.as_chunks_mut::<64>().0.chunks_exact_mut(share).collect();
     pool.for_each(&mut shares, |_, share| share.fill([1; 64]));

@@ -3,7 +3,15 @@
 //! A command turns its arguments into a task and the task's report into an [`Outcome`]. Only
 //! [`Console`] prints.
 
+mod bench;
 mod console;
+mod convert;
+mod decoding;
+mod inspect;
+mod launch;
+mod perplexity;
+mod run;
+mod verify;
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
@@ -42,6 +50,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Convert(convert::Convert),
+    Pack(convert::Pack),
+    Inspect(inspect::Arguments),
+    Verify(verify::Arguments),
+    Run(run::Arguments),
+    Perplexity(perplexity::Arguments),
+    #[command(subcommand)]
+    Bench(bench::Bench),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(tritpack completions bash)")]
     Completions {
@@ -51,8 +67,26 @@ enum Command {
 }
 
 impl Command {
-    fn run(self, _context: &Context, _console: &Console) -> Result<Outcome> {
+    /// The command's name, if several ranks can share its work.
+    fn shared_name(&self) -> Option<&'static str> {
         match self {
+            Self::Verify(_) => Some("verify"),
+            Self::Run(_) => Some("run"),
+            Self::Perplexity(_) => Some("perplexity"),
+            Self::Bench(bench::Bench::Decode(_)) => Some("bench decode"),
+            _ => None,
+        }
+    }
+
+    fn run(self, context: &Context, console: &Console) -> Result<Outcome> {
+        match self {
+            Self::Convert(arguments) => arguments.run(context),
+            Self::Pack(arguments) => arguments.run(context),
+            Self::Inspect(arguments) => arguments.run(context),
+            Self::Verify(arguments) => arguments.run(context),
+            Self::Run(arguments) => arguments.run(context, console),
+            Self::Perplexity(arguments) => arguments.run(context),
+            Self::Bench(bench) => bench.run(context),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "tritpack", &mut script);
@@ -77,9 +111,14 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     if let Some(threads) = cli.threads {
         context = context.threads(threads);
     }
-    let console = Console::new(cli.json, cli.quiet);
-    let outcome = console.watch(&progress, || cli.command.run(&context, &console));
-    console.finish(outcome)
+    let (console, name) =
+        (Console::new(cli.json, cli.quiet || launch::rank() > 0), cli.command.shared_name());
+    let outcome = console.watch(&progress, || {
+        context.ranks = launch::join(name)?;
+        launch::greet(&context.ranks, name)?;
+        cli.command.run(&context, &console)
+    });
+    launch::finish(&context.ranks, &console, outcome)
 }
 
 fn refuse_usage(error: &clap::Error, json: bool) -> u8 {

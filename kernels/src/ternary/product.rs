@@ -10,7 +10,8 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice};
 use tritpack_ternary::Float;
 
 use super::rounded::Correction;
-use super::{Rounded, Segment, TernaryMatrix};
+use super::{BLOCK, Rounded, Segment, TernaryMatrix};
+use crate::isa::scalar::Scalar;
 use crate::isa::{Isa, Job, splat};
 use crate::{Kernel, PANEL};
 
@@ -76,6 +77,32 @@ impl TernaryMatrix {
                 Product { matrix: self, stream, panels, tokens, out }.start(kernel);
             }
         }
+    }
+
+    /// Unpacks the matrix, which has so many `rows`, as a product would.
+    pub(crate) fn trits(&self, rows: usize) -> Vec<i8> {
+        let Some(signs) = &self.signs else {
+            return self.unpack(TwoBit(cast_slice(&self.blocks).iter()), rows);
+        };
+        self.unpack(Bitcos { presence: cast_slice(&self.blocks).iter(), signs: &signs.bytes }, rows)
+    }
+
+    fn unpack(&self, mut stream: impl Stream, rows: usize) -> Vec<i8> {
+        let width = self.segments.widths[0];
+        let mut trits = vec![0; rows * width];
+        for panel in trits.chunks_mut(PANEL * width) {
+            for Segment { columns, .. } in &self.segments.list {
+                for start in columns.clone().step_by(BLOCK) {
+                    let codes: [[[i8; 4]; PANEL]; 8] = cast(stream.next(Scalar));
+                    for (lane, row) in panel.chunks_mut(width).enumerate() {
+                        let out = row[start..columns.end].iter_mut();
+                        out.zip(codes.iter().flat_map(|quad| quad[lane]))
+                            .for_each(|(trit, code)| *trit = code - 1);
+                    }
+                }
+            }
+        }
+        trits
     }
 
     /// The bytes of a panel's scales.

@@ -1,0 +1,104 @@
+//! Spreads the products of a projection over the threads.
+
+use std::cell::RefCell;
+
+use tritpack_kernels::floats::{self, Gate};
+use tritpack_kernels::{Area, Input, Kernel, Matrix, PANEL, Pool, Products};
+
+/// The fewest rows worth a task, and the most whose products with a batch stay in the cache.
+const STEP: usize = 4 * PANEL;
+
+/// One matrix times some tokens, and where in the output that goes.
+pub(super) struct Job<'a> {
+    pub first_row: usize,
+    pub column: usize,
+    pub inputs: &'a [&'a Input],
+    pub matrix: &'a Matrix,
+    /// What [`Epilogue::Gate`] multiplies the activated products by.
+    pub up: Option<&'a Matrix>,
+}
+
+/// What becomes of a product while it is still in the cache.
+#[derive(Clone, Copy)]
+pub(super) enum Epilogue {
+    /// It is stored, times a factor.
+    Store(f32),
+    /// It is added to what is there, times a factor.
+    Add(f32),
+    /// It is activated and gates a second product.
+    Gate(Gate),
+}
+
+pub(super) struct Workers {
+    pub pool: Pool,
+    pub kernel: Kernel,
+    /// What RMS norms add to the mean square.
+    pub epsilon: f32,
+}
+
+impl Workers {
+    /// Norms each of `rows` and rounds it for `matrices`, in the memory of `inputs`.
+    pub fn prepare<'a, 'b>(
+        &mut self,
+        inputs: &'a mut Vec<Input>,
+        rows: impl Iterator<Item = &'b [f32]>,
+        norm: Option<&Vec<f32>>,
+        matrices: &[&Matrix],
+    ) -> Vec<&'a Input> {
+        let (rows, epsilon) = (rows.collect::<Vec<_>>(), self.epsilon);
+        inputs.resize_with(rows.len().max(inputs.len()), Input::default);
+        self.pool.for_each(&mut inputs[..rows.len()], |token, input| {
+            let values = input.reset(rows[token].len());
+            values.copy_from_slice(rows[token]);
+            if let Some(weights) = norm {
+                floats::rms_norm(values, weights, epsilon);
+            }
+            matrices.iter().for_each(|matrix| input.prepare_for(matrix));
+        });
+        inputs[..rows.len()].iter().collect()
+    }
+
+    /// Does `jobs`, which are in the order of their places in `out`, a matrix `width` wide.
+    pub fn multiply(&mut self, jobs: &[Job], epilogue: Epilogue, out: &mut Vec<f32>, width: usize) {
+        thread_local!(static SCRATCH: RefCell<[Products; 2]> = RefCell::default());
+        out.resize(jobs.last().map_or(0, |job| job.first_row + job.inputs.len()) * width, 0.0);
+        let (mut tiles, mut owners) = (Vec::new(), Vec::new());
+        let mut left: usize = jobs.iter().map(|job| job.matrix.rows()).sum();
+        for job in jobs.iter().filter(|job| !job.inputs.is_empty()) {
+            left -= job.matrix.rows();
+            for share in self.pool.shares(job.matrix.rows(), left, STEP) {
+                let rows = job.first_row..job.first_row + job.inputs.len();
+                tiles
+                    .push(Area { rows, columns: job.column + share.start..job.column + share.end });
+                owners.push(job);
+            }
+        }
+        let kernel = self.kernel;
+        self.pool.for_tiles(out, width, &tiles, |index, mut tile| {
+            let (job, Area { rows: tokens, columns }) = (owners[index], tile.area());
+            let step = if tokens.len() == 1 { columns.len() } else { STEP };
+            SCRATCH.with_borrow_mut(|[products, ups]| {
+                for start in (0..columns.len()).step_by(step) {
+                    let (part, first) =
+                        (start..columns.len().min(start + step), columns.start - job.column);
+                    let rows = first + part.start..first + part.end;
+                    job.matrix.multiply(kernel, rows.clone(), job.inputs, products);
+                    if let Some(up) = job.up {
+                        up.multiply(kernel, rows, job.inputs, ups);
+                    }
+                    for (input, token) in tokens.clone().enumerate() {
+                        let (out, products) =
+                            (&mut tile.row(token)[part.clone()], products.of(input));
+                        match epilogue {
+                            Epilogue::Store(factor) => {
+                                out.iter_mut().zip(products).for_each(|(out, p)| *out = p * factor);
+                            }
+                            Epilogue::Add(factor) => floats::add_scaled(out, products, factor),
+                            Epilogue::Gate(gate) => gate.apply(products, ups.of(input), out),
+                        }
+                    }
+                }
+            });
+        });
+    }
+}

@@ -1,0 +1,48 @@
+//! The little of MPI that tritpack needs. MPI's own error handler ends the job on any failure.
+
+use mpi::datatype::PartitionMut;
+use mpi::environment::Universe;
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, CommunicatorCollectives};
+use mpi::{Count, Threading};
+use tritpack_ternary::{Error, Result};
+
+/// MPI is initialized for as long as this lives.
+pub(super) struct World {
+    _universe: Universe,
+}
+
+impl World {
+    pub fn join() -> Result<Self> {
+        match mpi::initialize_with_threading(Threading::Serialized) {
+            Some((_universe, threading)) if threading >= Threading::Serialized => {
+                Ok(Self { _universe })
+            }
+            _ => Err(Error::refused(
+                "mpi_unavailable",
+                "this MPI library cannot be called from more than one thread",
+                "build tritpack with Open MPI 4 or later",
+            )),
+        }
+    }
+
+    /// This rank, and the number of ranks.
+    pub fn place(&self) -> (usize, usize) {
+        let world = SimpleCommunicator::world();
+        (world.rank() as usize, world.size() as usize)
+    }
+
+    /// Fills `received` with what each rank sends, which has the given `sizes`.
+    pub fn all_gather(&self, sent: &[u8], sizes: impl Iterator<Item = usize>, received: &mut [u8]) {
+        let count = |size| Count::try_from(size).expect("a batch is far smaller than 2 GiB");
+        let sizes: Vec<Count> = sizes.map(count).collect();
+        let starts = sizes.iter().scan(0, |end, size| Some(std::mem::replace(end, *end + size)));
+        let starts: Vec<Count> = starts.collect();
+        let mut parts = PartitionMut::new(received, sizes, starts);
+        SimpleCommunicator::world().all_gather_varcount_into(sent, &mut parts);
+    }
+
+    pub fn abort(&self, exit_code: u8) {
+        SimpleCommunicator::world().abort(exit_code.into());
+    }
+}

@@ -1,0 +1,27 @@
+//! A build without MPI, in which there is no job to join.
+
+use tritpack_ternary::{Error, Result};
+
+pub(super) enum World {}
+
+impl World {
+    pub fn join() -> Result<Self> {
+        Err(Error::refused(
+            "mpi_unavailable",
+            "an MPI launcher started several copies, but this tritpack was built without MPI",
+            "build it with `cargo build --release --features mpi`, or run it without the launcher",
+        ))
+    }
+
+    pub fn place(&self) -> (usize, usize) {
+        match *self {}
+    }
+
+    pub fn all_gather(&self, _: &[u8], _: impl Iterator<Item = usize>, _: &mut [u8]) {
+        match *self {}
+    }
+
+    pub fn abort(&self, _: u8) {
+        match *self {}
+    }
+}

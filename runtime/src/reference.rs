@@ -1,0 +1,258 @@
+//! The slow, plain decoder that files are checked against.
+//!
+//! It computes what the source's authors did, in f32, and shares no kernel with the fast path. It
+//! takes query and key rows in the source's own order, and holds one band of weights at a time.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use rayon::prelude::*;
+use tritpack_ternary::{
+    Activations, Architecture, Family, Model, Pairing, Progress, Result, Tensor, bands, simd,
+};
+
+use crate::Ranks;
+use crate::rope::Rope;
+
+/// A vector for each token.
+type Rows = Vec<Vec<f32>>;
+
+/// The logits after each of `tokens`. `progress` is advanced by the weights that are read.
+pub(crate) fn logits(
+    model: &Model,
+    tokens: &[u32],
+    ranks: &Ranks,
+    progress: &Progress,
+) -> Result<Rows> {
+    let tensors = model.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+    Reference { model, architecture: model.architecture()?, tensors, ranks, progress }
+        .logits(tokens)
+}
+
+struct Reference<'a> {
+    model: &'a Model,
+    architecture: &'a Architecture,
+    tensors: HashMap<&'a str, &'a Tensor>,
+    ranks: &'a Ranks,
+    progress: &'a Progress,
+}
+
+impl Reference<'_> {
+    fn logits(&self, tokens: &[u32]) -> Result<Rows> {
+        let Architecture { layers, width, multipliers, .. } = *self.architecture;
+        let (embedding, rope) =
+            (self.tensors["token_embd.weight"], Rope::new(self.model, tokens.len())?);
+        let mut x = vec![vec![0.0; width]; tokens.len()];
+        for (row, &token) in x.iter_mut().zip(tokens) {
+            embedding.read_values(token as usize..token as usize + 1, row)?;
+            row.iter_mut().for_each(|value| *value *= multipliers.embedding);
+        }
+        for layer in 0..layers {
+            let block = |stem: &str| {
+                self.tensors.get(format!("blk.{layer}.{stem}.weight").as_str()).copied()
+            };
+            let attended =
+                self.attention(&block, &rope, self.norm(x.clone(), block("attn_norm"))?)?;
+            add(&mut x, &attended, multipliers.residual);
+            let normed = self.norm(x.clone(), block("ffn_norm"))?;
+            let fed = match self.architecture.experts {
+                Some(experts) => self.mixture(&block, experts.used, &normed)?,
+                None => self.feed_forward(&block, "", 0, &normed)?,
+            };
+            add(&mut x, &fed, multipliers.residual);
+        }
+        let x = self.norm(x, Some(self.tensors["output_norm.weight"]))?;
+        let head = self.tensors.get("output.weight").copied().unwrap_or(embedding);
+        let mut logits = self.linear(Some(head), 0, &x)?;
+        logits.iter_mut().flatten().for_each(|logit| *logit /= multipliers.logit_divisor);
+        Ok(logits)
+    }
+
+    /// An RMS norm over each stretch as long as the weights, or nothing if there are none.
+    fn norm(&self, mut x: Rows, weights: Option<&Tensor>) -> Result<Rows> {
+        let Some(weights) = weights.map(Tensor::values).transpose()? else { return Ok(x) };
+        for part in x.iter_mut().flat_map(|row| row.chunks_mut(weights.len())) {
+            let rms = (dot(part, part) / part.len() as f32 + self.architecture.norm_epsilon).sqrt();
+            part.iter_mut()
+                .zip(&weights)
+                .for_each(|(value, weight)| *value = *value / rms * weight);
+        }
+        Ok(x)
+    }
+
+    fn attention<'t>(
+        &self,
+        block: &impl Fn(&str) -> Option<&'t Tensor>,
+        rope: &Rope,
+        x: Rows,
+    ) -> Result<Rows> {
+        let Architecture { heads, kv_heads, head_size, .. } = *self.architecture;
+        let mut queries = self.norm(self.linear(block("attn_q"), 0, &x)?, block("attn_q_norm"))?;
+        let mut keys = self.norm(self.linear(block("attn_k"), 0, &x)?, block("attn_k_norm"))?;
+        let values = self.linear(block("attn_v"), 0, &x)?;
+        for (position, row) in queries.iter_mut().enumerate().chain(keys.iter_mut().enumerate()) {
+            for (pair, (sin, cos)) in rope.turns(position).enumerate() {
+                let (a, b) = match self.model.pairing {
+                    Pairing::Halves => (pair, pair + head_size / 2),
+                    Pairing::Adjacent => (2 * pair, 2 * pair + 1),
+                };
+                for head in row.chunks_mut(head_size) {
+                    (head[a], head[b]) =
+                        (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
+                }
+            }
+        }
+        let attend = |(position, row): (usize, &Vec<f32>)| {
+            let mut out = vec![0.0; row.len()];
+            for (head, (query, out)) in
+                row.chunks(head_size).zip(out.chunks_mut(head_size)).enumerate()
+            {
+                let start = head / (heads / kv_heads) * head_size;
+                let score = |key: &Vec<f32>| dot(query, &key[start..]) / (head_size as f32).sqrt();
+                for (weight, value) in
+                    softmax(keys[..=position].iter().map(score)).iter().zip(&values)
+                {
+                    out.iter_mut()
+                        .zip(&value[start..])
+                        .for_each(|(out, value)| *out += weight * value);
+                }
+            }
+            out
+        };
+        let attended = self
+            .norm(queries.par_iter().enumerate().map(attend).collect(), block("attn_sub_norm"))?;
+        self.linear(block("attn_output"), 0, &attended)
+    }
+
+    fn feed_forward<'t>(
+        &self,
+        block: &impl Fn(&str) -> Option<&'t Tensor>,
+        suffix: &str,
+        expert: usize,
+        x: &Rows,
+    ) -> Result<Rows> {
+        let linear =
+            |stem: &str, x: &Rows| self.linear(block(&format!("{stem}{suffix}")), expert, x);
+        let (mut hidden, up) = (linear("ffn_gate", x)?, linear("ffn_up", x)?);
+        for (gate, up) in hidden.iter_mut().flatten().zip(up.iter().flatten()) {
+            *gate = up
+                * match self.architecture.family {
+                    Family::BitNetB158 => gate.max(0.0).powi(2),
+                    _ => *gate / (1.0 + (-*gate).exp()),
+                };
+        }
+        linear("ffn_down", &self.norm(hidden, block("ffn_sub_norm"))?)
+    }
+
+    fn mixture<'t>(
+        &self,
+        block: &impl Fn(&str) -> Option<&'t Tensor>,
+        used: usize,
+        x: &Rows,
+    ) -> Result<Rows> {
+        let scores = self.linear(block("ffn_gate_inp"), 0, x)?;
+        let mut visitors = vec![Vec::new(); scores[0].len()];
+        for (token, scores) in scores.iter().enumerate() {
+            let mut best: Vec<usize> = (0..scores.len()).collect();
+            best.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+            let weights = softmax(best[..used].iter().map(|&expert| scores[expert]));
+            best.iter()
+                .zip(weights)
+                .for_each(|(&expert, weight)| visitors[expert].push((token, weight)));
+        }
+        let mut out = vec![vec![0.0; self.architecture.width]; x.len()];
+        for (expert, visitors) in visitors.iter().enumerate().filter(|(_, v)| !v.is_empty()) {
+            let inputs = visitors.iter().map(|&(token, _)| x[token].clone()).collect();
+            let outputs = self.feed_forward(block, "_exps", expert, &inputs)?;
+            for (&(token, weight), output) in visitors.iter().zip(outputs) {
+                add(&mut out[token..=token], &[output], weight);
+            }
+        }
+        Ok(out)
+    }
+
+    /// Multiplies by a matrix, or by one expert of it.
+    fn linear(&self, tensor: Option<&Tensor>, expert: usize, x: &Rows) -> Result<Rows> {
+        let tensor = tensor.expect("the tensors were checked against the architecture");
+        let (height, columns) = (tensor.shape.matrix_rows(), tensor.shape.columns());
+        let trained_rounded = self.model.activations == Activations::Token
+            && tensor.is_ternary()
+            && tensor.role().is_projection();
+        let mut lanes = vec![[0.0; LANES]; x.len().div_ceil(LANES) * columns];
+        for (token, row) in x.iter().enumerate() {
+            let factor = 127.0 / row.iter().fold(1e-5_f32, |max, value| max.max(value.abs()));
+            for (lane, &value) in lanes[token / LANES * columns..].iter_mut().zip(row) {
+                lane[token % LANES] = if trained_rounded {
+                    (value * factor).round_ties_even() / factor
+                } else {
+                    value
+                };
+            }
+        }
+        let band = |rows: Range<usize>| {
+            let (first, size) = (expert * height, rows.len() * columns);
+            let mut weights = vec![0.0; rows.len().next_multiple_of(4) * columns];
+            tensor.read_values(first + rows.start..first + rows.end, &mut weights[..size])?;
+            self.progress.advance(size as u64)?;
+            Ok((rows, lanes.chunks(columns).map(|lanes| products(&weights, lanes)).collect()))
+        };
+        let own: Vec<_> = bands(self.ranks.share(height), columns).collect();
+        let own: Vec<(Range<usize>, Vec<Vec<[f32; LANES]>>)> =
+            own.into_par_iter().map(band).collect::<Result<_>>()?;
+        let mut out = vec![0.0; x.len() * height];
+        for (rows, sums) in own {
+            for (token, out) in out.chunks_mut(height).enumerate() {
+                let sums = sums[token / LANES].iter().map(|sums| sums[token % LANES]);
+                out[rows.clone()].iter_mut().zip(sums).for_each(|(out, sum)| *out = sum);
+            }
+        }
+        self.ranks.gather(&mut out, height, 1);
+        Ok(out.chunks(height).map(<[f32]>::to_vec).collect())
+    }
+}
+
+/// Tokens that are multiplied side by side, which lets the compiler vectorize plain sums.
+const LANES: usize = 32;
+
+/// Each row of `weights`, whose number is a multiple of four, times the tokens in `lanes`.
+fn products(weights: &[f32], lanes: &[[f32; LANES]]) -> Vec<[f32; LANES]> {
+    let (columns, mut out) = (lanes.len(), Vec::new());
+    simd::dispatch(
+        #[inline(always)]
+        || {
+            for rows in weights.chunks(4 * columns) {
+                let rows: [&[f32]; 4] =
+                    std::array::from_fn(|row| &rows[row * columns..][..columns]);
+                let mut sums = [[0.0; LANES]; 4];
+                for (column, inputs) in lanes.iter().enumerate() {
+                    for (sums, row) in sums.iter_mut().zip(rows) {
+                        sums.iter_mut()
+                            .zip(inputs)
+                            .for_each(|(sum, input)| *sum += row[column] * input);
+                    }
+                }
+                out.extend(sums);
+            }
+        },
+    );
+    out
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn softmax(scores: impl Iterator<Item = f32>) -> Vec<f32> {
+    let scores: Vec<f32> = scores.collect();
+    let max = scores.iter().copied().fold(f32::MIN, f32::max);
+    let weights: Vec<f32> = scores.iter().map(|score| (score - max).exp()).collect();
+    let total: f32 = weights.iter().sum();
+    weights.into_iter().map(|weight| weight / total).collect()
+}
+
+fn add(sums: &mut [Vec<f32>], rows: &[Vec<f32>], factor: f32) {
+    sums.iter_mut()
+        .flatten()
+        .zip(rows.iter().flatten())
+        .for_each(|(sum, value)| *sum += value * factor);
+}

@@ -1,0 +1,78 @@
+//! A model with BitNet b1.58 2B4T's shapes and random weights, for benchmarks.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tritpack_kernels::probe::random_tensor;
+use tritpack_ternary::{
+    Activations, Architecture, Data, Dense, DenseRows, Encoding, Error, Family, Model, Multipliers,
+    Pairing, Provenance, Result, RopeScaling, Shape, Tensor,
+};
+
+const ZERO_DENSITY: f64 = 0.42;
+
+/// Bytes that start over when they end.
+struct Cycled(Vec<u8>);
+
+impl DenseRows for Cycled {
+    fn read(&self, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
+        let size = out.len() / rows.len();
+        for (row, out) in rows.zip(out.chunks_mut(size)) {
+            out.copy_from_slice(&self.0[row * size % self.0.len()..][..size]);
+        }
+        Ok(())
+    }
+}
+
+fn tensor(name: &str, dimensions: &[usize]) -> Result<Tensor> {
+    let shape = Shape::of(dimensions)?;
+    let columns = shape.columns();
+    if dimensions.len() == 1 {
+        return Ok(Tensor::from_values(name, shape, &vec![1.0; columns]));
+    }
+    let tensor = random_tensor(name, shape, ZERO_DENSITY, columns)?;
+    if name != "token_embd.weight" {
+        return Ok(tensor);
+    }
+    let (mut random, mut bytes) = (fastrand::Rng::with_seed(0), Vec::new());
+    let values: Vec<f32> = (0..61 * columns).map(|_| (random.f32() - 0.5) / 8.0).collect();
+    Encoding::Q8_0.encode(&values, &mut bytes);
+    Ok(tensor
+        .with_data(Data::Dense(Dense { encoding: Encoding::Q8_0, rows: Arc::new(Cycled(bytes)) })))
+}
+
+/// 42% of its weights are zero, and its tied head is Q8_0. It has no tokenizer.
+pub fn synthetic_model() -> Result<Model> {
+    let architecture = Architecture {
+        family: Family::BitNetB158,
+        layers: 30,
+        context: 4096,
+        width: 2560,
+        feed_forward: 6912,
+        heads: 20,
+        kv_heads: 5,
+        head_size: 128,
+        vocabulary: 128_256,
+        norm_epsilon: 1e-5,
+        rope_base: 5e5,
+        rope_scaling: RopeScaling::None,
+        experts: None,
+        multipliers: Multipliers::ONE,
+    };
+    let tensors = architecture.tensors().into_iter().map(|(name, shape)| tensor(&name, &shape));
+    Ok(Model {
+        name: "random weights in BitNet 2B4T's shapes".into(),
+        tensors: tensors.collect::<Result<_>>()?,
+        architecture: Ok(architecture),
+        vocabulary: Err(Error::usage("this model has no tokenizer", "name a model to use")),
+        ternary: Ok(()),
+        pairing: Pairing::Halves,
+        activations: Activations::Token,
+        metadata: None,
+        provenance: Provenance::default(),
+        storage: "in memory".into(),
+        files: Vec::new(),
+        file_bytes: 0,
+        warnings: Vec::new(),
+    })
+}

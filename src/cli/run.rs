@@ -1,0 +1,126 @@
+//! `tritpack run`.
+
+use std::fs::File;
+use std::io::{self, BufWriter};
+use std::path::{Path, PathBuf};
+
+use npyz::WriterBuilder;
+
+use super::console::{Console, Outcome};
+use super::decoding::{Decoding, read_text};
+use crate::decode::Opened;
+use crate::{Absmean, Context, Decoder, Error, GenerateOptions, Result, Source};
+
+/// Generate text with a GGUF or a checkpoint
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tritpack run model.gguf -p 'In the beginning' -n 64
+  tritpack run hf:HuggingFaceTB/SmolLM2-135M-Instruct --chat -p 'What is a trit?'
+  tritpack run model.gguf --prompt-file prompt.txt -n 0 --save-logits logits.npy")]
+#[command(group = clap::ArgGroup::new("text").required(true))]
+pub(super) struct Arguments {
+    /// A GGUF, a checkpoint's folder, or hf:owner/name
+    source: PathBuf,
+    /// The text to continue
+    #[arg(short, long, value_name = "TEXT", group = "text", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file with the text to continue
+    #[arg(long, value_name = "FILE", group = "text")]
+    prompt_file: Option<PathBuf>,
+    /// The most tokens to generate
+    #[arg(short = 'n', long, value_name = "TOKENS", default_value_t = 128)]
+    max_tokens: usize,
+    /// Put the prompt to the model as a user's message, through its chat template
+    #[arg(long)]
+    chat: bool,
+    /// Sample at this temperature; 0 is greedy
+    #[arg(long, value_name = "T", default_value_t = 0.0)]
+    temperature: f32,
+    /// Sample only from the likeliest tokens that add up to this probability
+    #[arg(long, value_name = "P", default_value_t = 1.0)]
+    top_p: f32,
+    /// Make sampling repeatable
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Write the prompt's logits as f32 [prompt tokens, vocabulary]
+    #[arg(long, value_name = "FILE.npy")]
+    save_logits: Option<PathBuf>,
+    /// Quantize float projections first, as `convert --absmean` would
+    #[arg(long, value_name = "RULE", num_args = 0..=1, require_equals = true, default_missing_value = "tensor")]
+    absmean: Option<Absmean>,
+    #[command(flatten)]
+    decoding: Decoding,
+}
+
+impl Arguments {
+    pub fn run(self, context: &Context, console: &Console) -> Result<Outcome> {
+        let text = self
+            .prompt_file
+            .as_deref()
+            .map(read_text)
+            .transpose()?
+            .or(self.prompt)
+            .unwrap_or_default();
+        let opened = Opened::new(
+            &Source::new(self.source).absmean(self.absmean),
+            &self.decoding.options(),
+            context,
+        )?;
+        let prompt = if self.chat {
+            opened.tokenizer.encode_chat(&text)?
+        } else {
+            opened.tokenizer.encode(&text)?
+        };
+        tritpack_runtime::check_length(prompt.len(), opened.model.architecture()?.context)?;
+        context.ranks.agree_on_tokens(&prompt)?;
+        context.ranks.agree("options", format!("--save-logits {}", self.save_logits.is_some()))?;
+        if let Some(path) =
+            self.save_logits.as_ref().filter(|path| path.extension().is_none_or(|e| e != "npy"))
+        {
+            let message = format!("`{}` does not end in .npy", path.display());
+            return Err(Error::usage(message, "logits are written as a NumPy file: name it so"));
+        }
+
+        let mut decoder = opened.load(context)?;
+        if let Some(path) = &self.save_logits {
+            save_logits(&mut decoder, &prompt, path, context)?;
+        }
+        let options = GenerateOptions::default().max_tokens(self.max_tokens).seed(self.seed);
+        let options = options.temperature(self.temperature).top_p(self.top_p);
+        // One rank alone must not stop: the others would wait for it.
+        let generation = decoder.generate(&prompt, &options, |text| {
+            context.ranks.rank() > 0 || console.stream(text) || context.ranks.count() > 1
+        })?;
+        let mut outcome =
+            Outcome::new(&generation, if generation.text.is_empty() { "" } else { "\n" });
+        outcome.warnings = decoder.warnings().to_vec();
+        Ok(outcome)
+    }
+}
+
+/// Writes the logits row by row, to a file that takes its name once it is whole.
+fn save_logits(
+    decoder: &mut Decoder,
+    prompt: &[u32],
+    path: &Path,
+    context: &Context,
+) -> Result<()> {
+    context.progress.begin("computing logits", prompt.len() as u64);
+    decoder.inner.start(prompt.len())?;
+    if context.ranks.rank() > 0 {
+        return decoder.inner.logits(prompt, |_| Ok(()));
+    }
+    let unwritable = |cause: io::Error| Error::io("write", path, &cause);
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let file = tempfile::Builder::new()
+        .make_in(folder, |path| File::create_new(path))
+        .map_err(unwritable)?;
+    let shape = [prompt.len() as u64, decoder.vocabulary_size() as u64];
+    let options = npyz::WriteOptions::<f32>::new().default_dtype().shape(&shape);
+    let mut writer =
+        options.writer(BufWriter::new(file.as_file())).begin_nd().map_err(unwritable)?;
+    decoder.inner.logits(prompt, |row| writer.extend(row.iter().copied()).map_err(unwritable))?;
+    writer.finish().and_then(|()| file.as_file().sync_all()).map_err(unwritable)?;
+    file.persist(path).map(drop).map_err(|failure| unwritable(failure.error))
+}

@@ -1,0 +1,96 @@
+//! The kernels on their own, for row-major matrices that the caller holds.
+//!
+//! ```
+//! use tritpack::Layout;
+//! use tritpack::kernels::{Packed, absmean};
+//!
+//! let (trits, scale) = absmean(&[0.9, -1.1, 0.1, 1.9], 2)?;
+//! assert_eq!((&trits[..], scale), (&[1, -1, 0, 1][..], 1.0));
+//! let packed = Packed::new(&trits, 2, Layout::Bitcos)?;
+//! assert_eq!(packed.multiply(&[5, 3], None)?, [2, 3]);
+//! assert_eq!(packed.unpack(), trits);
+//! # Ok::<(), tritpack::Error>(())
+//! ```
+
+use tritpack_kernels::{Kernel, Matrix, exact};
+use tritpack_ternary::{Activations, Band, Encoding, Extent, Float, Shape, Tensor};
+
+use crate::{Absmean, Error, Layout, Result};
+
+/// Sums are exact as long as they stay below 2^24.
+const MAX_COLUMNS: usize = 1 << 17;
+
+/// The names of the kernels that this machine runs. CPU kernels come slowest first.
+pub fn names() -> Vec<&'static str> {
+    Kernel::detected().into_iter().map(Kernel::name).collect()
+}
+
+/// The shape of `count` values in rows of `columns`.
+fn shape(count: usize, columns: usize) -> Result<Shape> {
+    if count == 0 || !(1..=MAX_COLUMNS).contains(&columns) || !count.is_multiple_of(columns) {
+        let hint = format!("pass at least one whole row, of 1 to {MAX_COLUMNS} values");
+        return Err(Error::usage(format!("{count} values do not make rows of {columns}"), hint));
+    }
+    Shape::of(&[count / columns, columns])
+}
+
+/// The trits and the one scale that BitNet's absmean gives for `weights`, in rows of `columns`.
+pub fn absmean(weights: &[f32], columns: usize) -> Result<(Vec<i8>, f32)> {
+    let (shape, mut bytes) = (shape(weights.len(), columns)?, Vec::new());
+    Float::F32.encode(weights, &mut bytes);
+    let (rows, bytes, mut band) = (shape.rows(), Extent::whole(bytes), Band::new(columns));
+    let masters = Tensor::dense("weights", shape, Encoding::F32, bytes.clone());
+    tritpack_ternary::absmean::quantize(&masters, &bytes, Float::F32, Absmean::Tensor)
+        .read_band(0..rows, &mut band)?;
+    let scale = (0..rows).find_map(|row| band.runs(row).first()).map_or(0.0, |run| run.scale);
+    Ok((band.trits().to_vec(), scale))
+}
+
+/// A matrix of trits in a compute layout.
+pub struct Packed {
+    matrix: Matrix,
+    columns: usize,
+    layout: Layout,
+}
+
+impl Packed {
+    /// Packs `trits`, which are each -1, 0 or 1, in rows of `columns`.
+    pub fn new(trits: &[i8], columns: usize, layout: Layout) -> Result<Self> {
+        shape(trits.len(), columns)?;
+        if let Some(at) = trits.iter().position(|trit| !(-1..=1).contains(trit)) {
+            let message =
+                format!("row {}, column {} holds {}", at / columns, at % columns, trits[at]);
+            return Err(Error::usage(message, "a trit is -1, 0 or 1"));
+        }
+        let matrix = exact::load(&exact::unit_tensor(trits, columns)?, layout, Activations::Token)?;
+        Ok(Self { matrix, columns, layout })
+    }
+
+    /// Rows and columns.
+    pub fn shape(&self) -> (usize, usize) {
+        (self.matrix.rows(), self.columns)
+    }
+
+    /// The layout.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The memory that the packed weights take.
+    pub fn bytes(&self) -> u64 {
+        self.matrix.bytes()
+    }
+
+    /// The trits again.
+    pub fn unpack(&self) -> Vec<i8> {
+        self.matrix.trits()
+    }
+
+    /// For each row of `activations`, its exact product with each row of the matrix, on the kernel
+    /// with one of the [`names`], or else the fastest on the CPU.
+    pub fn multiply(&self, activations: &[i8], kernel: Option<&str>) -> Result<Vec<i32>> {
+        shape(activations.len(), self.columns)?;
+        let kernel = kernel.map_or(Ok(Kernel::best()), Kernel::named)?;
+        Ok(exact::multiply(kernel, &self.matrix, activations, self.columns))
+    }
+}
