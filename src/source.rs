@@ -65,7 +65,7 @@ impl Source {
     ) -> Result<Model> {
         let location = self.locate(progress)?;
         if !location.is_gguf {
-            return tritpack_converter::open_with(&location, self.absmean, progress);
+            return tritpack_converter::open(&location, self.absmean, progress);
         }
         let gguf = Gguf::open(&location.path, progress)?;
         check(&gguf).map_err(|e| e.in_file(&location.path))?;

@@ -20,16 +20,7 @@ use crate::{Location, tokenizer};
 ///
 /// With `absmean`, float projections that are not ternary are quantized by that rule. A model whose
 /// graph or tokenizer is not understood still opens, under its source's names, and says why not.
-pub fn open(location: &Location, absmean: Option<Absmean>) -> Result<Model> {
-    open_with(location, absmean, &Progress::default())
-}
-
-/// As [`open`], but can be watched and cancelled.
-pub fn open_with(
-    location: &Location,
-    absmean: Option<Absmean>,
-    progress: &Progress,
-) -> Result<Model> {
+pub fn open(location: &Location, absmean: Option<Absmean>, progress: &Progress) -> Result<Model> {
     let (folder, named) = location.folder_and_file();
     let config = read_config(folder)?;
     let config = config.root();

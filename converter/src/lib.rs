@@ -19,6 +19,6 @@ mod storage;
 mod synthetic;
 mod tokenizer;
 
-pub use checkpoint::{open, open_with};
+pub use checkpoint::open;
 pub use location::{Location, locate};
 pub use synthetic::Synthetic;

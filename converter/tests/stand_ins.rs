@@ -21,7 +21,7 @@ fn every_stand_in_opens_with_the_trits_that_numpy_counted() {
             "bitcpm-master" => "row".parse().ok(),
             _ => None,
         };
-        let model = open(&location, rule).unwrap();
+        let model = open(&location, rule, &progress).unwrap();
         model.architecture().expect(name);
         model.ternary.clone().expect(name);
         assert_eq!(model.vocabulary().expect(name).tokens.len(), 512);

@@ -83,10 +83,7 @@ pub(crate) fn read(
     }
     let (add_bos, add_eos) = match wrapping {
         Some(_) => (first.is_some(), last.is_some()),
-        None => (
-            settings.at("add_bos_token").get_or(bos.is_some())?,
-            settings.at("add_eos_token").get_or(false)?,
-        ),
+        None => declared_wrapping(settings, warnings)?,
     };
     let (padding, templates) = (ids[3], templates::read(folder, settings)?);
     Vocabulary {
@@ -122,4 +119,15 @@ fn core(
         let hint = "save the model's tokenizer there with `save_pretrained`";
         Err(Error::refused("missing_tokenizer", message, hint).in_file(folder))
     }
+}
+
+/// Whether the settings ask for the start token before a text, and for the end token after it.
+fn declared_wrapping(settings: Node, warnings: &mut Vec<Warning>) -> Result<(bool, bool)> {
+    let add_bos = settings.at("add_bos_token").get()?;
+    if add_bos.is_none() {
+        let message = "`tokenizer_config.json` does not set `add_bos_token`, so texts get no start \
+                       token, as in transformers 5; set it if the model was trained with one";
+        warnings.push(Warning::new("start_token_unstated", message));
+    }
+    Ok((add_bos.unwrap_or(false), settings.at("add_eos_token").get_or(false)?))
 }
