@@ -20,6 +20,10 @@ mod write;
 
 pub use engine::Engine;
 pub use format::Format;
+pub use layout::bitcos::stored_cost;
 pub use plan::{Plan, PlanOptions, survey};
 pub use read::{Gguf, Stored, mislabelled_file_type};
 pub use write::{Destination, Staged, publish, write};
+
+#[cfg(test)]
+mod tests;

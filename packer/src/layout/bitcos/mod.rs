@@ -97,6 +97,14 @@ fn storage(shape: &Shape, grid: Grid, float: Float, non_zero: u64) -> Fit {
     Fit { pieces, cost, scale_error: 0.0 }
 }
 
+/// A tensor's cost in its source. Only a survey tells where the signs of a BITCOS one end.
+pub fn stored_cost(tensor: &tritpack_ternary::Tensor, survey: &Survey) -> Cost {
+    let Cost { symbol_bits, scale_bits, padding_bits } = tensor.cost;
+    let used = survey.counts.total() + survey.counts.non_zero();
+    let spare = if tensor.stored_as == NAME { symbol_bits.saturating_sub(used) } else { 0 };
+    Cost { symbol_bits: symbol_bits - spare, scale_bits, padding_bits: padding_bits + spare }
+}
+
 impl Layout for Bitcos {
     fn name(&self) -> &'static str {
         NAME

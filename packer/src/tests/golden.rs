@@ -1,0 +1,144 @@
+//! Our bytes against those of each type's owner.
+
+use serde_json::Value;
+use tritpack_ternary::{Data, Encoding, Extent, Float, ReadAt, Tensor};
+
+use super::{from_hex, model, plan, tensor, testdata, write};
+use crate::layout::TYPES;
+use crate::{Format, PlanOptions, Stored};
+
+fn cases(kind: &str) -> Vec<Value> {
+    testdata("golden/blocks.json")[kind].as_array().unwrap().clone()
+}
+
+/// The case's weights, with each scale passed through `stored`.
+fn source(case: &Value, stored: impl Fn(f32) -> f32) -> Tensor {
+    let dimensions: Vec<usize> = serde_json::from_value(case["shape"].clone()).unwrap();
+    let scales: Vec<f32> = serde_json::from_value(case["scales"].clone()).unwrap();
+    let trit = |symbol| "-0+".find(symbol).unwrap() as i8 - 1;
+    let trits: Vec<i8> = case["trits"].as_str().unwrap().chars().map(trit).collect();
+    let (columns, span) = (dimensions[dimensions.len() - 1], case["weights_per_scale"].as_u64());
+    let (span, width) = (span.unwrap() as usize, columns.min(span.unwrap() as usize));
+    tensor("w", &dimensions, &trits, width, |row, group| {
+        stored(scales[(row * columns + group * width) / span])
+    })
+}
+
+fn bytes(stored: &Stored) -> Vec<u8> {
+    let mut bytes = vec![0; stored.bytes.size() as usize];
+    stored.bytes.read_at(0, &mut bytes).unwrap();
+    bytes
+}
+
+fn read_as(name: &str, like: &Tensor, bytes: Vec<u8>) -> Tensor {
+    let packed = TYPES.iter().find(|packed| packed.label().name == name).unwrap();
+    assert_eq!(packed.cost(&like.shape).unwrap().bytes(), bytes.len() as u64);
+    like.with_data(Data::Ternary(packed.open(Extent::whole(bytes))))
+}
+
+#[test]
+fn we_write_the_bytes_of_the_reference_quantizers() {
+    let mut formats = std::collections::HashSet::new();
+    for case in cases("cases") {
+        let Ok(format) = case["type"].as_str().unwrap().parse() else { continue };
+        let model = model(vec![source(&case, |scale| scale)]);
+        let (gguf, _folder) = write(&plan(&model, format, &PlanOptions::default()).unwrap(), false);
+        assert_eq!(bytes(&gguf.stored()[0]), from_hex(&case["hex"]), "{format} {}", case["name"]);
+        assert_eq!(gguf.stored()[0].type_id, case["type_id"]);
+        formats.insert(format);
+    }
+    assert_eq!(formats.len(), Format::ALL.len() - 2, "all but BITCOS and F16 have an owner");
+}
+
+#[test]
+fn we_read_the_bytes_of_the_reference_quantizers_quirks_included() {
+    for case in [cases("cases"), cases("quirks")].concat() {
+        let name = case["type"].as_str().unwrap();
+        let float = if name.starts_with("IQ2") || name == "I2_S" { Float::F32 } else { Float::F16 };
+        let expected = source(&case, |scale| {
+            let (mut bytes, mut rounded) = (Vec::new(), [0.0]);
+            float.encode(&[scale], &mut bytes);
+            float.decode(&bytes, &mut rounded);
+            rounded[0]
+        });
+        let read = read_as(name, &expected, from_hex(&case["hex"]));
+        let values = expected.values().unwrap();
+        for (row, expected) in values.chunks(read.shape.columns()).enumerate() {
+            let mut values = vec![0.0; expected.len()];
+            read.read_values(row..row + 1, &mut values).unwrap();
+            assert_eq!(values, expected, "{name} {}", case["name"]);
+        }
+    }
+}
+
+/// No quantizer for these could be run, so the bytes are put together from the published layouts.
+#[test]
+fn prisms_group_128_types_follow_their_published_layouts() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let trits: Vec<i8> = (0..128).map(|_| random.i8(-1..=1)).collect();
+    let (expected, half) = (tensor("w", &[1, 128], &trits, 128, |_, _| 0.5), [0x00, 0x38]);
+    let code = |e: usize| (trits[e] + 1) as u32;
+    let two_bit = (0..32).map(|b| (0..4).map(|k| code(4 * b + k) << (2 * k)).sum::<u32>() as u8);
+    let base3 = [(0, 16, 5), (80, 8, 5), (120, 2, 4)].into_iter().flat_map(|(first, n, digits)| {
+        (0..n).map(move |b| {
+            let value: u32 =
+                (0..digits).map(|k| code(first + b + n * k) * [81, 27, 9, 3, 1][k]).sum();
+            (256 * value).div_ceil(243) as u8
+        })
+    });
+    let two_bit: Vec<u8> = half.into_iter().chain(two_bit).collect();
+    let types = [
+        ("PQ2_0", two_bit.clone()),
+        ("Q2_0_G128", two_bit),
+        ("PTQ1_0", base3.chain(half).collect()),
+    ];
+    for (name, bytes) in types {
+        assert_eq!(read_as(name, &expected, bytes).values().unwrap(), expected.values().unwrap());
+    }
+}
+
+#[test]
+fn bitcos_is_the_example_of_its_specification() {
+    let model = model(vec![tensor("w", &[1, 8], &[1, 1, 1, 1, -1, 0, -1, 1], 8, |_, _| 0.5)]);
+    let plan = plan(&model, Format::Bitcos, &PlanOptions::default()).unwrap();
+    let (gguf, _folder) = write(&plan, false);
+    let stored: Vec<_> = gguf.stored().iter().map(|s| (&s.name[..], s.type_id, bytes(s))).collect();
+    let expected = [
+        ("w.presence", 24, vec![0xdf, 0, 0, 0, 0, 0, 0, 0]),
+        ("w.signs", 24, vec![0x30, 0, 0, 0, 0, 0, 0, 0]),
+        ("w.scales", 1, vec![0x00, 0x38]),
+    ];
+    assert_eq!(stored, expected);
+    for (key, value) in [("columns", 8), ("group_columns", 8), ("group_rows", 1)] {
+        assert_eq!(gguf.metadata().require::<Vec<u32>>(&format!("bitcos.{key}")).unwrap(), [value]);
+    }
+}
+
+fn decode(encoding: Encoding, bytes: &[u8]) -> Vec<f32> {
+    let mut values = vec![0.0; bytes.len() / encoding.block_bytes * encoding.block];
+    encoding.decode(bytes, &mut values).unwrap();
+    values
+}
+
+#[test]
+fn dense_types_decode_and_encode_as_in_gguf_py() {
+    let mut names = Vec::new();
+    for case in testdata("upstream/dense.json").as_array().unwrap() {
+        let encoding = Encoding::from_id(case["type_id"].as_u64().unwrap() as u32).unwrap();
+        let values = decode(Encoding::F32, &from_hex(&case["values_hex"]));
+        assert_eq!(decode(encoding, &from_hex(&case["hex"])), values, "{}", encoding.name);
+        names.push(encoding.name);
+
+        let (mut q8_0, mut q6_k) = (Vec::new(), Vec::new());
+        Encoding::Q8_0.encode(&values, &mut q8_0);
+        assert_eq!(q8_0, from_hex(&case["q8_0_hex"]));
+        // gguf-py cannot write Q6_K, but the decoder has just been shown to be the same as its.
+        Encoding::Q6_K.encode(&values, &mut q6_k);
+        let errors = decode(Encoding::Q6_K, &q6_k).into_iter().zip(&values).map(|(a, b)| a - b);
+        let squares =
+            errors.map(|e| e * e).sum::<f32>() / values.iter().map(|v| v * v).sum::<f32>();
+        // ggml's own quantizer leaves about 1.8% on normally distributed weights.
+        assert!(squares.sqrt() < 0.022, "{}", squares.sqrt());
+    }
+    assert_eq!(names, ["Q4_K", "Q6_K", "Q8_0"]);
+}

@@ -1,0 +1,261 @@
+//! `tritpack convert` and `tritpack pack`.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use comfy_table::{CellAlignment, Table, presets};
+use tritpack_ternary::text::{list, printable};
+
+use super::console::Outcome;
+use super::decoding::Decoding;
+use super::verify::describe;
+use crate::{
+    Absmean, Context, Conversion, ConvertOptions, Detected, Embeddings, Engine, Format, Result,
+    Source, Verification,
+};
+
+const CONVERT_EXAMPLES: &str = "\
+Examples:
+  tritpack convert checkpoint/ --dry-run
+  tritpack convert checkpoint/ --format bitcos,tq1_0,iq2_bn --verify -o out
+  tritpack convert hf:microsoft/bitnet-b1.58-2B-4T --for ik_llama.cpp -o bitnet.gguf
+  tritpack convert masters/ --absmean=row --embeddings q8_0 --split-size 2G";
+
+const PACK_EXAMPLES: &str = "\
+Examples:
+  tritpack pack model-TQ2_0.gguf --format bitcos --zstd --verify
+  tritpack pack model-BITCOS.gguf.zst --for llama.cpp -o model.gguf";
+
+/// Convert a ternary checkpoint to GGUF, exactly or not at all
+#[derive(clap::Args)]
+#[command(after_help = CONVERT_EXAMPLES)]
+pub(super) struct Convert {
+    /// A checkpoint folder, a file in one, or hf:owner/name[@revision]
+    source: PathBuf,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// Repack a ternary GGUF in other formats, keeping everything else
+#[derive(clap::Args)]
+#[command(after_help = PACK_EXAMPLES)]
+pub(super) struct Pack {
+    /// A GGUF (plain, the first part of a split, or .zst), or hf:owner/name[@revision]/file.gguf
+    gguf: PathBuf,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(clap::Args)]
+struct Flags {
+    /// A .gguf or .gguf.zst file, or a folder for <model>-<FORMAT>.gguf [default: .]
+    #[arg(long, short, value_name = "OUT")]
+    output: Option<PathBuf>,
+    /// One or more of bitcos, tq1_0, iq2_bn, tq2_0, q2_0, iq1_bn, i2_s and f16
+    #[arg(long, value_name = "F[,F..]", value_delimiter = ',', default_value = "bitcos")]
+    #[arg(value_parser = with_hint::<Format>)]
+    format: Vec<Format>,
+    /// Pick the smallest format that llama.cpp, ik_llama.cpp or bitnet.cpp runs correctly
+    #[arg(long = "for", value_name = "ENGINE", conflicts_with = "format")]
+    #[arg(value_parser = with_hint::<Engine>)]
+    engine: Option<Engine>,
+    /// Take float weights for master weights: tensor, tensor-bf16, row or a group size
+    #[arg(long, value_name = "RULE", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "tensor", value_parser = with_hint::<Absmean>)]
+    absmean: Option<Absmean>,
+    /// The type of the embedding and the head: keep, f16, q8_0 or q6_k
+    #[arg(long, value_name = "TYPE", default_value = "keep")]
+    #[arg(value_parser = with_hint::<Embeddings>)]
+    embeddings: Embeddings,
+    /// Store the tensors that the format cannot hold in this one
+    #[arg(long, value_name = "FORMAT", value_parser = with_hint::<Format>)]
+    fallback: Option<Format>,
+    /// Merge the scales that the format has no room for, and report the error
+    #[arg(long)]
+    lossy: bool,
+    /// Split into parts of at most this size, such as 500M or 2G
+    #[arg(long, value_name = "SIZE")]
+    split_size: Option<ByteSize>,
+    /// Compress with zstd, in frames that tritpack reads in place
+    #[arg(long)]
+    zstd: bool,
+    /// Write nothing; show what was detected, and each format's size and engines
+    #[arg(long)]
+    dry_run: bool,
+    /// Decode each output beside its source, and keep none if one fails
+    #[arg(long)]
+    verify: bool,
+    /// Replace an existing output that differs
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    decoding: Decoding,
+}
+
+/// clap shows an error's message alone.
+fn with_hint<T: std::str::FromStr<Err = crate::Error>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error: crate::Error| error.hint().to_owned())
+}
+
+type Task = fn(&Source, &ConvertOptions, &Context) -> Result<Conversion>;
+
+impl Convert {
+    pub fn run(self, context: &Context) -> Result<Outcome> {
+        self.flags.run(crate::convert, self.source, context)
+    }
+}
+
+impl Pack {
+    pub fn run(self, context: &Context) -> Result<Outcome> {
+        self.flags.run(crate::pack, self.gguf, context)
+    }
+}
+
+impl Flags {
+    fn run(self, task: Task, source: PathBuf, context: &Context) -> Result<Outcome> {
+        let options = ConvertOptions::default()
+            .output(self.output.unwrap_or_default())
+            .embeddings(self.embeddings)
+            .fallback(self.fallback)
+            .lossy(self.lossy)
+            .split_size(self.split_size.map(|size| size.as_u64()))
+            .zstd(self.zstd)
+            .dry_run(self.dry_run)
+            .verify(self.verify)
+            .decoding(self.decoding.options())
+            .force(self.force);
+        let options = match self.engine {
+            Some(engine) => options.for_engine(engine),
+            None => options.formats(self.format),
+        };
+        let report = task(&Source::new(source).absmean(self.absmean), &options, context)?;
+        let body =
+            if report.dry_run { plans(&report) } else { outputs(&report) + &verdicts(&report) };
+        let mut outcome = Outcome::new(&report, format!("{}\n\n{body}", detected(&report.source)));
+        (outcome.failed, outcome.warnings) = (!report.passed(), report.warnings);
+        Ok(outcome)
+    }
+}
+
+fn detected(source: &Detected) -> String {
+    let Detected { name, storage, rule, weight_count, .. } = source;
+    let architecture = source.architecture.as_deref().unwrap_or("not understood");
+    let grids = source.scale_grids.iter().map(|(grid, tensors)| match source.scale_grids.len() {
+        1 => format!("per {grid}"),
+        _ => format!("per {grid} ({tensors} tensors)"),
+    });
+    let rows = [
+        ["model".into(), format!("{name} ({architecture})")],
+        ["storage".into(), format!("{storage}; trits {rule}; a scale {}", list(grids, "and"))],
+        [
+            "weights".into(),
+            format!("{weight_count} ternary, {} zeros", percent(source.zero_density)),
+        ],
+    ];
+    table(rows.map(Vec::from), 0..0)
+}
+
+fn plans(report: &Conversion) -> String {
+    let header = ["format", "bytes", "size", "bits/weight", "scale error", "runs on"];
+    let mut rows = vec![header.map(String::from).to_vec()];
+    let mut notes = Vec::new();
+    for (format, plan) in &report.formats {
+        let cells = plan.file_bytes.zip(plan.bits_per_weight).zip(plan.max_scale_error);
+        let cells = match cells {
+            Some(((bytes, bits), error)) => {
+                let error = if error == 0.0 { "none".into() } else { format!("{error:.1e}") };
+                [
+                    bytes.to_string(),
+                    size(bytes),
+                    format!("{bits:.4}"),
+                    error,
+                    runs_on(&plan.engines),
+                ]
+            }
+            None => ["-", "-", "-", "-", "does not fit"].map(String::from),
+        };
+        rows.push([format.to_string()].into_iter().chain(cells).collect());
+        notes.extend(plan.reason.as_deref().map(printable));
+    }
+    notes.extend(
+        report
+            .outputs
+            .iter()
+            .map(|output| format!("would write {} ({} bytes)", file(output), output.bytes)),
+    );
+    format!("{}\n\n{}", table(rows, 1..5), notes.join("\n"))
+}
+
+fn outputs(report: &Conversion) -> String {
+    let header = ["file", "size", "zeros", "bits/weight", "runs on"].map(String::from);
+    let rows = report.outputs.iter().map(|output| {
+        let (zeros, bits) =
+            (percent(output.zero_density), format!("{:.4}", output.bits_per_weight));
+        [file(output), size(output.bytes), zeros, bits, runs_on(&output.engines)]
+    });
+    table([header].into_iter().chain(rows).map(Vec::from), 1..4)
+}
+
+/// A line for each verified output, or all the checks of one that failed.
+fn verdicts(report: &Conversion) -> String {
+    let verified =
+        || report.outputs.iter().filter_map(|o| Some((o.format, o.verification.as_ref()?)));
+    let lines = verified().map(|(format, verdict)| format!("{format:<8}{}\n", summary(verdict)));
+    let ending = match verified().find_map(|(_, verdict)| verdict.sample.as_deref()) {
+        _ if !report.passed() => "No file was kept.".to_owned(),
+        Some(sample) => format!("sample  {}", printable(sample)),
+        None => String::new(),
+    };
+    format!("\n\n{}{ending}", lines.collect::<String>()).trim_end().to_owned()
+}
+
+fn summary(verdict: &Verification) -> String {
+    if let Some(check) = verdict.failure() {
+        return format!("FAILED the {} check\n{}", check.name, describe(verdict, "  "));
+    }
+    let logits = match verdict.mean_kl.zip(verdict.top1_agreement) {
+        Some((kl, top)) => format!("mean KL {kl:.6}, same top token at {:.0}%", 100.0 * top),
+        None => "not decoded".to_owned(),
+    };
+    let loss = verdict
+        .loss
+        .as_ref()
+        .map(|loss| format!("; the changes asked for cost a mean KL of {:.4}", loss.mean_kl));
+    format!("passed: every weight matches, {logits}{}", loss.unwrap_or_default())
+}
+
+fn file(output: &crate::Output) -> String {
+    let path = printable(&output.path.to_string_lossy());
+    match output.parts.len() {
+        1 => path,
+        parts => format!("{path} ({parts} parts)"),
+    }
+}
+
+fn runs_on(engines: &[Engine]) -> String {
+    let names: Vec<&str> =
+        ["tritpack"].into_iter().chain(engines.iter().map(|e| e.name())).collect();
+    names.join(", ")
+}
+
+fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().si().to_string()
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.2}%", 100.0 * share)
+}
+
+/// Aligned columns, those in `numeric` to the right.
+fn table(rows: impl IntoIterator<Item = Vec<String>>, numeric: std::ops::Range<usize>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING);
+    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| printable(&cell))));
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if numeric.contains(&index) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt()
+}

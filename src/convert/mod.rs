@@ -1,0 +1,189 @@
+//! The tasks that write GGUF files: survey the source, plan each format, write, then publish.
+
+mod options;
+mod report;
+
+use std::collections::{BTreeMap, HashSet};
+
+pub use options::{ConvertOptions, Embeddings};
+use rayon::prelude::*;
+pub use report::{Conversion, Detected, FormatPlan, Output};
+use tritpack_packer::{Destination, Plan};
+use tritpack_ternary::{Change, Model, Survey, text};
+
+use self::options::Target;
+use crate::{Context, Engine, Error, ErrorKind, Format, Progress, Result, Source, Warning};
+
+/// Writes a ternary checkpoint as GGUF, exactly or not at all.
+///
+/// No output takes its name until all are complete, synced and, if that is asked for, verified.
+///
+/// ```
+/// use tritpack::{Context, ConvertOptions, Format, Source};
+///
+/// let folder = tempfile::tempdir()?;
+/// let options = ConvertOptions::default().formats([Format::Tq1_0]).output(folder.path());
+/// let report = tritpack::convert(&Source::new("testdata/trilm"), &options, &Context::default())?;
+/// assert!(report.outputs[0].path.ends_with("trilm-TQ1_0.gguf"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn convert(source: &Source, options: &ConvertOptions, context: &Context) -> Result<Conversion> {
+    options.check()?;
+    context.install(|| {
+        let model = source.open_intact(&context.progress)?;
+        let understood = model.architecture().and(model.vocabulary());
+        understood.map_err(|error| match model.metadata {
+            Some(_) => error.with_hint("`tritpack pack` repacks a GGUF without understanding it"),
+            None => error,
+        })?;
+        write(source, &model, options, context)
+    })
+}
+
+/// Writes a GGUF's ternary tensors in other formats, and carries everything else along untouched,
+/// whether it is understood or not.
+///
+/// ```
+/// use tritpack::{Context, ConvertOptions, Engine, Format, Source};
+///
+/// let source = Source::new("testdata/release/bitcos-v1.gguf.zst");
+/// let options = ConvertOptions::default().for_engine(Engine::LlamaCpp).dry_run(true);
+/// let report = tritpack::pack(&source, &options, &Context::default())?;
+/// assert!(report.outputs[0].engines.contains(&Engine::LlamaCpp));
+/// assert!(report.formats[&Format::Bitcos].fits);
+/// # Ok::<(), tritpack::Error>(())
+/// ```
+pub fn pack(source: &Source, options: &ConvertOptions, context: &Context) -> Result<Conversion> {
+    options.check()?;
+    context.install(|| {
+        let mut model = source.open_intact(&context.progress)?;
+        if model.metadata.is_none() {
+            let message = format!("`{}` is a checkpoint, not a GGUF", source.path().display());
+            return Err(Error::refused("not_gguf", message, "use `tritpack convert`"));
+        }
+        if let Err(error) = model.architecture().and(model.vocabulary()) {
+            let message = format!("tritpack can repack this file, but not run it: {error}");
+            model.warnings.push(Warning::new("not_understood", message));
+        }
+        write(source, &model, options, context)
+    })
+}
+
+fn write(
+    source: &Source,
+    opened: &Model,
+    options: &ConvertOptions,
+    context: &Context,
+) -> Result<Conversion> {
+    opened.ternary.clone()?;
+    let progress = &context.progress;
+    let model = prepare(opened, options, progress)?;
+    let surveys = tritpack_packer::survey(&model, progress).into_iter().map(Option::transpose);
+    let surveys = surveys.collect::<Result<Vec<_>>>()?;
+    let plans = plan(&model, &surveys, options, progress)?;
+
+    let detected = Detected::new(&model, &surveys);
+    let mut report = Conversion {
+        formats: plans.iter().map(|(&f, plan)| (f, FormatPlan::new(plan, &detected))).collect(),
+        source: detected,
+        dry_run: options.dry_run,
+        outputs: Vec::new(),
+        warnings: opened.warnings.clone(),
+    };
+    let mut outputs: Vec<(&Plan, Destination)> = Vec::new();
+    for choice in choose(&plans, &options.target) {
+        match choice {
+            Ok(plan) => outputs.push((plan, options.destination(&model.name, plan.format()))),
+            // A dry run was asked whether the format fits, and "no" is an answer.
+            Err(error) if options.dry_run => {
+                report.warnings.push(Warning::new(error.code(), error.to_string()));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    let mut seen = HashSet::new();
+    let warnings = outputs.iter().flat_map(|(plan, _)| plan.warnings());
+    report.warnings.extend(warnings.filter(|warning| seen.insert(&warning.message)).cloned());
+
+    if options.dry_run {
+        for (plan, destination) in &outputs {
+            let bytes =
+                if destination.zstd { plan.measure_zstd(progress)? } else { plan.file_bytes() };
+            report.outputs.push(Output::new(plan, destination, bytes, &report.source));
+        }
+        return Ok(report);
+    }
+    let staged = tritpack_packer::write(&outputs, progress)?;
+    for ((plan, destination), staged) in outputs.iter().zip(&staged) {
+        let mut output = Output::new(plan, destination, staged.bytes()?, &report.source);
+        let verify = || crate::verify::staged(staged.path(), source, &options.decoding, context);
+        output.verification = options.verify.then(verify).transpose()?;
+        report.outputs.push(output);
+    }
+    if report.passed() {
+        tritpack_packer::publish(staged, progress)?;
+    }
+    Ok(report)
+}
+
+/// The model as every format is to store it.
+fn prepare(source: &Model, options: &ConvertOptions, progress: &Progress) -> Result<Model> {
+    let mut model = source.in_gguf_order();
+    let Some(encoding) = options.embeddings.encoding() else { return Ok(model) };
+    let vocabulary = model.tensors.iter().filter(|tensor| tensor.role().is_vocabulary());
+    let changing = vocabulary.filter(|tensor| tensor.encoding() != Some(encoding));
+    let note = text::list(changing.map(|t| format!("`{}` was {}", t.name, t.stored_as)), "and");
+    if !note.is_empty() {
+        let change = Change::Embeddings(encoding);
+        model.apply(&change, progress)?;
+        model.provenance.record(&change, note);
+    }
+    Ok(model)
+}
+
+/// A plan, or the reason that there is none, for each format that has to be considered.
+type Plans = BTreeMap<Format, Result<Plan>>;
+
+fn plan(
+    model: &Model,
+    surveys: &[Option<Survey>],
+    options: &ConvertOptions,
+    progress: &Progress,
+) -> Result<Plans> {
+    let formats = match &options.target {
+        Target::Formats(formats) if !options.dry_run => formats,
+        _ => Format::ALL,
+    };
+    let plan = |&format| match Plan::new(model, surveys, format, &options.plan, progress) {
+        Err(error) if error.kind() != ErrorKind::Refused => Err(error),
+        plan => Ok((format, plan)),
+    };
+    formats.par_iter().map(plan).collect()
+}
+
+/// The plan of each file that is asked for.
+fn choose<'a>(plans: &'a Plans, target: &Target) -> Vec<Result<&'a Plan>> {
+    match target {
+        Target::Formats(formats) => {
+            formats.iter().map(|format| plans[format].as_ref().map_err(Clone::clone)).collect()
+        }
+        Target::Engine(engine) => vec![smallest_for(*engine, plans)],
+    }
+}
+
+fn smallest_for(engine: Engine, plans: &Plans) -> Result<&Plan> {
+    let fitting = || plans.values().flatten();
+    let running = fitting().filter(|plan| plan.objection(engine).is_none());
+    running.min_by_key(|plan| plan.file_bytes()).ok_or_else(|| {
+        // Every engine has F16, so what stands against that stands against all formats.
+        let reason = match &plans[&Format::F16] {
+            Ok(plan) => plan.objection(engine).unwrap_or_default(),
+            Err(error) => error.to_string(),
+        };
+        let runs = |other: &&Engine| fitting().any(|plan| plan.engines().contains(other));
+        let others = Engine::ALL.iter().filter(runs).map(|other| format!("--for {other}"));
+        let hint = format!("pass {}", text::list(others.chain(["--format bitcos".into()]), "or"));
+        let message = format!("{engine} runs this model correctly in no format: {reason}");
+        Error::refused("engine_cannot_run", message, hint)
+    })
+}

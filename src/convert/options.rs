@@ -1,0 +1,213 @@
+//! What to write, and where.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use tritpack_packer::{Destination, PlanOptions};
+use tritpack_ternary::Encoding;
+
+use crate::{DecodeOptions, Engine, Error, Format, Result};
+
+/// The type that the embedding and the head are stored in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Embeddings {
+    /// The one they have. This alone loses nothing.
+    #[default]
+    Keep,
+    /// 16 bits per weight.
+    F16,
+    /// 8.5 bits per weight, for rows that are multiples of 32.
+    Q8_0,
+    /// 6.56 bits per weight, for rows that are multiples of 256.
+    Q6K,
+}
+
+impl Embeddings {
+    pub(super) fn encoding(self) -> Option<Encoding> {
+        match self {
+            Self::Keep => None,
+            Self::F16 => Some(Encoding::F16),
+            Self::Q8_0 => Some(Encoding::Q8_0),
+            Self::Q6K => Some(Encoding::Q6_K),
+        }
+    }
+}
+
+impl FromStr for Embeddings {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let is_named =
+            |all: &Self| all.encoding().map_or("keep", |e| e.name).eq_ignore_ascii_case(name);
+        [Self::Keep, Self::F16, Self::Q8_0, Self::Q6K].into_iter().find(is_named).ok_or_else(|| {
+            Error::usage(format!("`{name}` is no embedding type"), "use keep, f16, q8_0 or q6_k")
+        })
+    }
+}
+
+/// How the formats are chosen.
+#[derive(Clone, Debug)]
+pub(super) enum Target {
+    Formats(Vec<Format>),
+    Engine(Engine),
+}
+
+/// How [`convert`](crate::convert) and [`pack`](crate::pack) write. The default is one BITCOS file
+/// in the current folder.
+#[derive(Clone, Debug)]
+pub struct ConvertOptions {
+    output: PathBuf,
+    zstd: bool,
+    force: bool,
+    pub(super) target: Target,
+    pub(super) embeddings: Embeddings,
+    pub(super) plan: PlanOptions,
+    pub(super) dry_run: bool,
+    pub(super) verify: bool,
+    pub(super) decoding: DecodeOptions,
+}
+
+impl Default for ConvertOptions {
+    fn default() -> Self {
+        Self {
+            output: PathBuf::new(),
+            zstd: false,
+            force: false,
+            target: Target::Formats(vec![Format::default()]),
+            embeddings: Embeddings::default(),
+            plan: PlanOptions::default(),
+            dry_run: false,
+            verify: false,
+            decoding: DecodeOptions::default(),
+        }
+    }
+}
+
+impl ConvertOptions {
+    /// The file, if `path` ends in `.gguf` or `.gguf.zst`. Otherwise a folder, which gets
+    /// `<model>-<FORMAT>.gguf` for each format.
+    #[must_use]
+    pub fn output(mut self, path: impl Into<PathBuf>) -> Self {
+        self.output = path.into();
+        self
+    }
+
+    /// Writes a file in each of `formats`, from one reading of the source.
+    #[must_use]
+    pub fn formats(mut self, formats: impl IntoIterator<Item = Format>) -> Self {
+        let mut seen = std::collections::HashSet::new();
+        self.target = Target::Formats(formats.into_iter().filter(|&f| seen.insert(f)).collect());
+        self
+    }
+
+    /// Instead of [`formats`](Self::formats), writes the smallest one that `engine` runs correctly.
+    #[must_use]
+    pub fn for_engine(mut self, engine: Engine) -> Self {
+        self.target = Target::Engine(engine);
+        self
+    }
+
+    /// Stores the embedding and the head in another type, and records that loss in the file.
+    #[must_use]
+    pub fn embeddings(mut self, embeddings: Embeddings) -> Self {
+        self.embeddings = embeddings;
+        self
+    }
+
+    /// Stores the tensors that a format cannot hold in `format`, instead of refusing the model.
+    #[must_use]
+    pub fn fallback(mut self, format: impl Into<Option<Format>>) -> Self {
+        self.plan.fallback = format.into();
+        self
+    }
+
+    /// Merges the scales that a format has no room for, and reports the error. Trits never change.
+    #[must_use]
+    pub fn lossy(mut self, lossy: bool) -> Self {
+        self.plan.lossy = lossy;
+        self
+    }
+
+    /// Splits each output, as llama.cpp does, into parts of at most `bytes` before compression.
+    /// A tensor that is larger gets a part to itself.
+    #[must_use]
+    pub fn split_size(mut self, bytes: impl Into<Option<u64>>) -> Self {
+        self.plan.split_size = bytes.into();
+        self
+    }
+
+    /// Compresses each output in seekable zstd frames, and ends its name in `.zst`.
+    #[must_use]
+    pub fn zstd(mut self, zstd: bool) -> Self {
+        self.zstd = zstd;
+        self
+    }
+
+    /// Writes nothing, and reports what each format would come to.
+    #[must_use]
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.dry_run = dry_run;
+        self
+    }
+
+    /// Verifies every output against the source before any takes its name. If one fails, none is
+    /// kept and [`Conversion::passed`](crate::Conversion::passed) says so.
+    #[must_use]
+    pub fn verify(mut self, verify: bool) -> Self {
+        self.verify = verify;
+        self
+    }
+
+    /// Decodes this way when verifying.
+    #[must_use]
+    pub fn decoding(mut self, options: DecodeOptions) -> Self {
+        self.decoding = options;
+        self
+    }
+
+    /// Replaces an existing output that differs. One that is identical never needs this.
+    #[must_use]
+    pub fn force(mut self, force: bool) -> Self {
+        self.force = force;
+        self
+    }
+
+    fn output_ends_in(&self, ending: &str) -> bool {
+        self.output.to_string_lossy().to_ascii_lowercase().ends_with(ending)
+    }
+
+    fn output_is_file(&self) -> bool {
+        self.output_ends_in(".gguf") || self.output_ends_in(".gguf.zst")
+    }
+
+    /// Refuses options that contradict each other, before anything is read.
+    pub(super) fn check(&self) -> Result<()> {
+        match &self.target {
+            _ if self.plan.split_size == Some(0) => {
+                Err(Error::usage("the split size is zero", "give a size such as 2G"))
+            }
+            Target::Formats(formats) if formats.is_empty() => {
+                Err(Error::usage("no format is given", "name one, such as bitcos"))
+            }
+            Target::Formats(formats) if formats.len() > 1 && self.output_is_file() => {
+                let (count, output) = (formats.len(), self.output.display());
+                let message = format!("{count} formats cannot go into the one file `{output}`");
+                Err(Error::usage(message, "give -o a folder"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn destination(&self, model: &str, format: Format) -> Destination {
+        let mut path = self.output.clone();
+        if !self.output_is_file() {
+            path.push(format!("{model}-{format}.gguf"));
+        }
+        let is_named_zstd = self.output_ends_in(".gguf.zst");
+        if self.zstd && !is_named_zstd {
+            path.add_extension("zst");
+        }
+        Destination { path, zstd: self.zstd || is_named_zstd, force: self.force }
+    }
+}

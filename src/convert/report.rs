@@ -1,0 +1,172 @@
+//! What a conversion found and wrote.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Serialize, Serializer};
+use tritpack_packer::{Destination, Plan};
+use tritpack_ternary::{Counts, Model, Survey};
+
+use crate::{Engine, Format, Result, Verification, Warning};
+
+/// The report of [`convert`](crate::convert) and [`pack`](crate::pack).
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Conversion {
+    /// What the source turned out to be.
+    pub source: Detected,
+    /// Whether this was a dry run, which writes nothing.
+    pub dry_run: bool,
+    /// What each format that was considered comes to. A dry run considers all.
+    pub formats: BTreeMap<Format, FormatPlan>,
+    /// The files, in the order of their formats. A dry run lists those that it could write.
+    pub outputs: Vec<Output>,
+    /// What the user should know.
+    pub warnings: Vec<Warning>,
+}
+
+impl Conversion {
+    /// Whether no output failed its verification. If one did, none of them was kept.
+    pub fn passed(&self) -> bool {
+        self.outputs.iter().flat_map(|output| &output.verification).all(|verdict| verdict.passed)
+    }
+}
+
+/// How a source stores its model.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Detected {
+    /// The model's name, which output files start with.
+    pub name: String,
+    /// Its `general.architecture`, if that is understood.
+    pub architecture: Option<String>,
+    /// The kind of storage, in words.
+    pub storage: String,
+    /// How the trits were obtained, as in `tritpack.rule`.
+    pub rule: String,
+    /// The number of tensors with a scale per `tensor`, `shard`, `row`, `128 weights` and so on.
+    pub scale_grids: BTreeMap<String, usize>,
+    /// The weights of the ternary tensors.
+    pub weight_count: u64,
+    /// Those that are zero.
+    pub zero_count: u64,
+    /// Their share.
+    pub zero_density: f64,
+}
+
+impl Detected {
+    pub(super) fn new(model: &Model, surveys: &[Option<Survey>]) -> Self {
+        let (mut counts, mut scale_grids) = (Counts::default(), BTreeMap::new());
+        for (tensor, survey) in model.tensors.iter().zip(surveys) {
+            let Some(survey) = survey else { continue };
+            counts += survey.counts;
+            *scale_grids.entry(survey.grid.describe(&tensor.shape)).or_default() += 1;
+        }
+        Self {
+            name: model.name.clone(),
+            architecture: model.architecture().ok().map(|known| known.family.name().to_owned()),
+            storage: model.storage.clone(),
+            rule: model.provenance.rule.clone(),
+            scale_grids,
+            weight_count: counts.total(),
+            zero_count: counts.zero,
+            zero_density: counts.zero as f64 / counts.total().max(1) as f64,
+        }
+    }
+
+    fn bits_per_weight(&self, plan: &Plan) -> f64 {
+        8.0 * plan.ternary_cost().bytes() as f64 / self.weight_count.max(1) as f64
+    }
+}
+
+/// A model in one format, under the options given. Sizes are exact, and `None` if it does not fit.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct FormatPlan {
+    /// Whether the format holds the model.
+    pub fits: bool,
+    /// Why it does not.
+    pub reason: Option<String>,
+    /// The size of the file, or of all its parts, before any compression.
+    pub file_bytes: Option<u64>,
+    /// What the ternary tensors take.
+    pub bits_per_weight: Option<f64>,
+    /// The largest relative change that rounding makes to a scale.
+    pub max_scale_error: Option<f32>,
+    /// The other engines that run the file correctly.
+    pub engines: Vec<Engine>,
+}
+
+impl FormatPlan {
+    pub(super) fn new(plan: &Result<Plan>, source: &Detected) -> Self {
+        let (reason, plan) = (plan.as_ref().err().map(ToString::to_string), plan.as_ref().ok());
+        Self {
+            fits: plan.is_some(),
+            reason,
+            file_bytes: plan.map(Plan::file_bytes),
+            bits_per_weight: plan.map(|plan| source.bits_per_weight(plan)),
+            max_scale_error: plan.map(Plan::max_scale_error),
+            engines: plan.map(Plan::engines).unwrap_or_default(),
+        }
+    }
+}
+
+/// One GGUF file, or one split.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Output {
+    /// The file to open: the only one, or the first part.
+    #[serde(serialize_with = "as_text")]
+    pub path: PathBuf,
+    /// Every file, in order.
+    #[serde(serialize_with = "as_texts")]
+    pub parts: Vec<PathBuf>,
+    /// The format.
+    pub format: Format,
+    /// The size of all parts on disk.
+    pub bytes: u64,
+    /// The share of the ternary weights that are zero.
+    pub zero_density: f64,
+    /// What the ternary tensors take, before any compression.
+    pub bits_per_weight: f64,
+    /// The largest relative change that rounding made to a scale.
+    pub max_scale_error: f32,
+    /// Each loss that was asked for or tolerated, as in `tritpack.changes`.
+    pub changes: Vec<String>,
+    /// The other engines that run the file correctly.
+    pub engines: Vec<Engine>,
+    /// The verdict on the file, if one was asked for.
+    pub verification: Option<Verification>,
+}
+
+impl Output {
+    pub(super) fn new(
+        plan: &Plan,
+        destination: &Destination,
+        bytes: u64,
+        source: &Detected,
+    ) -> Self {
+        let parts = destination.parts(plan);
+        Self {
+            path: parts[0].clone(),
+            parts,
+            format: plan.format(),
+            bytes,
+            zero_density: source.zero_density,
+            bits_per_weight: source.bits_per_weight(plan),
+            max_scale_error: plan.max_scale_error(),
+            changes: plan.changes().to_vec(),
+            engines: plan.engines(),
+            verification: None,
+        }
+    }
+}
+
+/// serde refuses a path that is not Unicode, and the file has been written by then.
+fn as_text<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&path.to_string_lossy())
+}
+
+fn as_texts<S: Serializer>(paths: &[PathBuf], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(paths.iter().map(|path| path.to_string_lossy()))
+}
