@@ -104,7 +104,7 @@ impl Console {
             json.insert("schema".into(), 1.into());
             json.entry("warnings").or_insert(json!(warnings));
             json.extend(error.iter().map(|error| ("error".to_owned(), json!(error))));
-            text = format!("{:#}", Value::Object(json));
+            text = escape_json_controls(&format!("{:#}", Value::Object(json)));
         } else {
             text = printable_lines(&text);
         }
@@ -130,6 +130,18 @@ pub(super) fn complain(error: &Error) -> u8 {
         ErrorKind::Interrupted => INTERRUPTED,
         _ => FAULT,
     }
+}
+
+/// JSON may hold DEL and the C1 controls as they are, and some terminals obey those.
+fn escape_json_controls(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        match c {
+            '\u{7f}'..='\u{9f}' => escaped += &format!("\\u{:04x}", u32::from(c)),
+            _ => escaped.push(c),
+        }
+    }
+    escaped
 }
 
 fn note(label: &str, message: &str) {

@@ -1,15 +1,24 @@
 //! Charts as SVG text. This file holds what they share: the canvas, the type and the colours.
 
+mod density;
+mod heat_map;
 mod lines;
+mod sizes;
 
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
+pub(crate) use density::density;
+pub(crate) use heat_map::heat_map;
 pub use lines::line_chart;
+pub(crate) use sizes::sizes;
 
 type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
+
+/// The width of a chart that shares a row of the report with another.
+const HALF_PAGE: u32 = 480;
 
 const INK: RGBColor = RGBColor(31, 35, 40);
 const GREY: RGBColor = RGBColor(110, 119, 129);

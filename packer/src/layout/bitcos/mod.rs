@@ -8,7 +8,9 @@ mod read;
 mod write;
 
 pub(crate) use read::open;
-use tritpack_ternary::{Cost, Encoding, Error, Float, Grid, Metadata, Result, Shape, Survey};
+use tritpack_ternary::{
+    Cost, Encoding, Error, Float, Grid, Metadata, Result, Shape, Survey, Tensor,
+};
 
 use super::{Fit, Layout, Misfit, Packer, Piece};
 use crate::Engine;
@@ -98,7 +100,7 @@ fn storage(shape: &Shape, grid: Grid, float: Float, non_zero: u64) -> Fit {
 }
 
 /// A tensor's cost in its source. Only a survey tells where the signs of a BITCOS one end.
-pub fn stored_cost(tensor: &tritpack_ternary::Tensor, survey: &Survey) -> Cost {
+pub fn stored_cost(tensor: &Tensor, survey: &Survey) -> Cost {
     let Cost { symbol_bits, scale_bits, padding_bits } = tensor.cost;
     let used = survey.counts.total() + survey.counts.non_zero();
     let spare = if tensor.stored_as == NAME { symbol_bits.saturating_sub(used) } else { 0 };

@@ -1,0 +1,79 @@
+//! Signs that a model is damaged, or is not what it claims to be.
+
+use tritpack_ternary::{Blemishes, Error, Model, Role, Survey, Tensor, Warning};
+
+use crate::reading::Reading;
+use crate::words::{counted, percent};
+
+/// The findings, with those that make the model unusable first.
+pub(crate) fn of(model: &Model, readings: &[Reading]) -> Vec<Warning> {
+    let mut findings: Vec<Warning> =
+        readings.iter().filter_map(Reading::damage).map(damage).collect();
+    let mislabelled = tritpack_packer::mislabelled_file_type(model);
+    findings.extend(mislabelled.map(|message| Warning::new("mislabelled_file_type", message)));
+    let is_ternary = model.ternary_weights() > 0;
+    for (tensor, reading) in model.tensors.iter().zip(readings) {
+        let mut find = |code, what: String| findings.push(Warning::about(&tensor.name, code, what));
+        match reading {
+            Reading::Ternary(survey) => in_trits(survey, find),
+            // Norms and biases are often constant. A matrix never is.
+            Reading::Constant(_) if tensor.role() == Role::Other => {}
+            Reading::Constant(0.0) => find("all_zero", "is all zeros".into()),
+            Reading::Constant(value) => find("single_valued", format!("holds only {value}")),
+            Reading::Dense if is_ternary && tensor.role().is_projection() => {
+                find("dense_projection", left_dense(tensor));
+            }
+            Reading::Dense | Reading::Damaged(_) => {}
+        }
+    }
+    findings
+}
+
+fn damage(error: &Error) -> Warning {
+    let mut finding = Warning::new(error.code(), error.to_string());
+    finding.tensor = error.tensor().map(String::from);
+    finding
+}
+
+fn left_dense(tensor: &Tensor) -> String {
+    format!("is a projection, but was left in {} and is not ternary", tensor.stored_as)
+}
+
+fn in_trits(survey: &Survey, mut find: impl FnMut(&'static str, String)) {
+    let Survey { counts, blemishes, .. } = survey;
+    let Blemishes { zero_scales, snapped_groups, snap_error } = *blemishes;
+    if zero_scales > 0 {
+        let groups = counted(zero_scales, "group");
+        find("zero_scale", format!("has a zero scale that wipes out the trits of {groups}"));
+    }
+    if counts.zero == counts.total() {
+        find("all_zero", "is all zeros".into());
+    }
+    for (count, trit) in [(counts.negative, "-1"), (counts.positive, "+1")] {
+        if count == counts.total() {
+            find("single_valued", format!("holds only the trit {trit}"));
+        }
+    }
+    if snapped_groups > 0 {
+        let (groups, error) = (counted(snapped_groups, "group"), percent(snap_error.into(), 2));
+        let what =
+            format!("has {groups} whose magnitudes differ by up to {error} and count as one");
+        find("snapped_scales", what);
+    }
+}
+
+/// One line for each kind of finding: the first of its kind, and how many more there are.
+pub(crate) fn summarize(findings: &[Warning]) -> Vec<String> {
+    let mut kinds: Vec<(&Warning, usize)> = Vec::new();
+    for finding in findings {
+        match kinds.iter_mut().find(|(first, _)| first.code == finding.code) {
+            Some((_, more)) => *more += 1,
+            None => kinds.push((finding, 0)),
+        }
+    }
+    let line = |(first, more): (&Warning, usize)| match more {
+        0 => first.message.clone(),
+        _ => format!("{} (and {more} more like it)", first.message),
+    };
+    kinds.into_iter().map(line).collect()
+}

@@ -1,0 +1,88 @@
+//! What a model would cost in each format. The sizes come from the plan that `convert` writes by.
+
+use serde::{Serialize, Serializer};
+use tritpack_packer::{Engine, Format, Plan, PlanOptions};
+use tritpack_ternary::{ErrorKind, Model, Progress, Result, Survey};
+
+use crate::measures::per_weight;
+
+/// A model in one format. Sizes are exact, and `None` where the format does not fit.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct FormatAudit {
+    /// The format.
+    #[serde(skip)]
+    pub format: Format,
+    /// Whether it holds every trit, and every scale up to rounding to its own scale type.
+    pub fits: bool,
+    /// Why it does not fit.
+    pub reason: Option<String>,
+    /// The largest relative change that rounding makes to a scale.
+    pub max_scale_error: Option<f32>,
+    /// The size of the ternary tensors.
+    pub bytes: Option<u64>,
+    /// The same in bits per weight.
+    pub bits_per_weight: Option<f64>,
+    /// The size of the file that `convert` or `pack` writes.
+    pub file_bytes: Option<u64>,
+    /// The size of that file under `--zstd`, if it was measured.
+    pub zstd_bytes: Option<u64>,
+    /// The other engines that run the file correctly.
+    pub engines: Vec<Engine>,
+}
+
+impl FormatAudit {
+    pub(crate) fn of(
+        model: &Model,
+        surveys: &[Option<Survey>],
+        format: Format,
+        measure_zstd: bool,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let plan = match Plan::new(model, surveys, format, &PlanOptions::default(), progress) {
+            Ok(plan) => plan,
+            Err(error) if error.kind() == ErrorKind::Refused => {
+                return Ok(Self::refused(format, &error));
+            }
+            Err(error) => return Err(error),
+        };
+        let bytes = plan.ternary_cost().bytes();
+        Ok(Self {
+            format,
+            fits: true,
+            reason: None,
+            max_scale_error: Some(plan.max_scale_error()),
+            bytes: Some(bytes),
+            bits_per_weight: per_weight(8 * bytes, model.ternary_weights()),
+            file_bytes: Some(plan.file_bytes()),
+            zstd_bytes: measure_zstd.then(|| plan.measure_zstd(progress)).transpose()?,
+            engines: plan.engines(),
+        })
+    }
+
+    pub(crate) fn refused(format: Format, reason: &impl ToString) -> Self {
+        Self {
+            format,
+            fits: false,
+            reason: Some(reason.to_string()),
+            max_scale_error: None,
+            bytes: None,
+            bits_per_weight: None,
+            file_bytes: None,
+            zstd_bytes: None,
+            engines: Vec::new(),
+        }
+    }
+}
+
+/// The format with the smallest file, and that file's size.
+pub(crate) fn smallest<'a>(
+    formats: impl IntoIterator<Item = &'a FormatAudit>,
+) -> Option<(&'a FormatAudit, u64)> {
+    let fitting = formats.into_iter().filter_map(|format| Some((format, format.file_bytes?)));
+    fitting.min_by_key(|&(_, bytes)| bytes)
+}
+
+pub(crate) fn by_name<S: Serializer>(formats: &[FormatAudit], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(formats.iter().map(|audit| (audit.format.name(), audit)))
+}

@@ -1,0 +1,73 @@
+//! The report as one page that needs no other file and no network.
+
+use minijinja::{Environment, Value, context};
+use tritpack_ternary::text::printable;
+
+use super::tables;
+use crate::findings::summarize;
+use crate::words::{count, percent, size};
+use crate::{Audit, Inspected, Inspection, chart, formats};
+
+pub(crate) fn html(inspection: &Inspection) -> String {
+    let has_paper_rows = inspection.audits().any(|audit| audit.paper.is_some());
+    let page = context! {
+        version => env!("CARGO_PKG_VERSION"),
+        style => Value::from_safe_string(include_str!("report.css").into()),
+        script => Value::from_safe_string(include_str!("report.js").into()),
+        overview => tables::overview(inspection),
+        paper_note => tables::PAPER_NOTE,
+        density_chart => has_paper_rows.then(|| svg(chart::density(inspection))),
+        models => inspection.models.iter().map(section).collect::<Vec<_>>(),
+    };
+    // The name's ending turns on escaping for every value that is not marked safe.
+    let page =
+        Environment::new().render_named_str("report.html", include_str!("report.html"), page);
+    page.expect("the template is valid")
+}
+
+/// The charts escape their own text.
+fn svg(chart: String) -> Value {
+    Value::from_safe_string(chart)
+}
+
+fn section(model: &Inspected) -> Value {
+    let source = printable(model.source());
+    match model {
+        Inspected::Unreadable { error, .. } => {
+            context! { source, error => printable(&format!("{error} ({})", error.hint())) }
+        }
+        Inspected::Audited(audit) => context! {
+            source,
+            description => tables::description(audit),
+            verdict => printable(&audit.verdict),
+            findings => summarize(&audit.findings).iter().map(|f| printable(f)).collect::<Vec<_>>(),
+            figures => key_figures(audit),
+            heat_map => chart::heat_map(audit).map(svg),
+            size_chart => audit.smallest_format.map(|_| svg(chart::sizes(audit))),
+            formats => audit.smallest_format.map(|_| tables::formats(audit)),
+            totals => (audit.ternary.weight_count > 0).then(|| tables::totals(audit)),
+            roles => tables::roles(audit),
+            layers => tables::layers(audit),
+            tensors => tables::tensors(audit),
+        },
+    }
+}
+
+/// The few numbers that head a model's section, each with its caption.
+fn key_figures(audit: &Audit) -> Vec<(String, String)> {
+    let ternary = &audit.ternary;
+    let (Some(zeros), Some(stored)) = (ternary.zero_density, ternary.bits_per_weight) else {
+        return Vec::new();
+    };
+    let mut figures = vec![
+        (count(ternary.weight_count), "ternary weights".into()),
+        (percent(zeros, 2), "zeros".into()),
+        (format!("{stored:.3}"), "bits per weight as stored".into()),
+    ];
+    if let Some((best, bytes)) = formats::smallest(&audit.formats) {
+        let caption = format!("bits per weight as {}", best.format);
+        figures.extend(best.bits_per_weight.map(|bits| (format!("{bits:.3}"), caption)));
+        figures.push((size(bytes), format!("file as {}", best.format)));
+    }
+    figures
+}

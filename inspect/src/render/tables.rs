@@ -1,0 +1,212 @@
+//! The tables and sentences that the text, Markdown and HTML renderings share.
+
+use serde::Serialize;
+use tritpack_ternary::text::{list, printable};
+
+use crate::formats::smallest;
+use crate::words::{count, percent, size};
+use crate::{Audit, Inspected, Inspection, Measures, TensorAudit};
+
+pub(super) const PAPER_NOTE: &str = "As in Table I of the BITCOS paper (arXiv 2609.16338): ideal \
+    bits per weight of the block projections, with 16 bits a scale. 5-trit is the paper's 1.625 \
+    bits and scales, not TQ1_0's real 1.6875.";
+
+#[derive(Serialize)]
+pub(super) struct Table {
+    pub columns: Vec<Column>,
+    pub rows: Vec<Vec<Cell>>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Column {
+    pub title: &'static str,
+    pub numeric: bool,
+}
+
+/// Text without control characters, and the number that it rounds, if any.
+#[derive(Serialize)]
+pub(super) struct Cell {
+    pub text: String,
+    value: Option<f64>,
+}
+
+impl Table {
+    /// A table of `items`, each of which `row` turns into titled cells. A column with nothing to
+    /// show is left out.
+    fn of<T>(items: impl IntoIterator<Item = T>, row: impl Fn(T) -> Row) -> Self {
+        let rows: Vec<Row> = items.into_iter().map(row).collect();
+        let (mut columns, mut shown) = (Vec::new(), Vec::new());
+        for (index, &(title, _)) in rows.first().into_iter().flatten().enumerate() {
+            let cells = || rows.iter().map(|row| &row[index].1);
+            shown.push(cells().any(|cell| !cell.text.is_empty()));
+            if shown[index] {
+                columns.push(Column { title, numeric: cells().any(|cell| cell.value.is_some()) });
+            }
+        }
+        let keep = |row: Row| {
+            row.into_iter().zip(&shown).filter(|cell| *cell.1).map(|((_, cell), _)| cell).collect()
+        };
+        Self { columns, rows: rows.into_iter().map(keep).collect() }
+    }
+
+    /// The table for a layout library, with each cell's text passed through `escape`.
+    pub fn layout(&self, preset: &str, escape: impl Fn(&str) -> String) -> comfy_table::Table {
+        let mut table = comfy_table::Table::new();
+        table.load_preset(preset).set_header(self.columns.iter().map(|column| column.title));
+        table.add_rows(self.rows.iter().map(|row| row.iter().map(|cell| escape(&cell.text))));
+        for (laid_out, column) in table.column_iter_mut().zip(&self.columns) {
+            if column.numeric {
+                laid_out.set_cell_alignment(comfy_table::CellAlignment::Right);
+            }
+        }
+        table
+    }
+}
+
+type Row = Vec<(&'static str, Cell)>;
+
+fn words(text: impl ToString) -> Cell {
+    Cell { text: printable(&text.to_string()), value: None }
+}
+
+fn number(value: Option<f64>, show: impl Fn(f64) -> String) -> Cell {
+    Cell { text: value.map(show).unwrap_or_default(), value }
+}
+
+fn whole(value: Option<u64>, show: impl Fn(u64) -> String) -> Cell {
+    Cell { text: value.map(show).unwrap_or_default(), value: value.map(|value| value as f64) }
+}
+
+fn share(value: Option<f64>) -> Cell {
+    number(value, |share| percent(share, 2))
+}
+
+fn bits(value: Option<f64>) -> Cell {
+    number(value, |bits| format!("{bits:.3}"))
+}
+
+fn ratio(value: Option<f64>) -> Cell {
+    number(value, |ratio| format!("{ratio:.2}x"))
+}
+
+fn grids(measures: &Measures) -> String {
+    list(&measures.scale_grids, "or")
+}
+
+/// What the source is, in a line.
+pub(super) fn description(audit: &Audit) -> String {
+    let mut parts = Vec::from_iter(audit.architecture.clone());
+    parts.extend([audit.storage.clone(), size(audit.file_bytes)]);
+    parts
+        .extend(audit.file_bits_per_weight.map(|bits| format!("{bits:.3} bits per weight in all")));
+    printable(&parts.join(", "))
+}
+
+/// The scale grid and each role's zero density, in a line.
+pub(super) fn profile(audit: &Audit) -> String {
+    let roles = audit.roles.iter().filter_map(|role| {
+        Some(format!("{} {}", role.role, percent(role.measures.zero_density?, 1)))
+    });
+    let zeros = format!("Zeros: {}.", roles.collect::<Vec<_>>().join(", "));
+    match grids(&audit.ternary).as_str() {
+        "" => zeros,
+        grids => format!("One scale per {grids}. {zeros}"),
+    }
+}
+
+fn measured(title: &'static str, name: Cell, measures: &Measures) -> Row {
+    vec![
+        (title, name),
+        ("weights", whole(Some(measures.weight_count), count)),
+        ("-1", share(measures.negative_density)),
+        ("0", share(measures.zero_density)),
+        ("+1", share(measures.positive_density)),
+        ("entropy", bits(measures.entropy)),
+        ("bits", bits(measures.bits_per_weight)),
+        ("symbols", bits(measures.symbol_bits_per_weight)),
+        ("scales", bits(measures.scale_bits_per_weight)),
+        ("padding", bits(measures.padding_bits_per_weight)),
+    ]
+}
+
+/// The ternary tensors together, and the projections apart where they are not all of them.
+pub(super) fn totals(audit: &Audit) -> Table {
+    let apart = audit.projections.weight_count != audit.ternary.weight_count;
+    let rows = [("ternary", &audit.ternary), ("projections", &audit.projections)];
+    let rows = rows.into_iter().take(if apart { 2 } else { 1 });
+    Table::of(rows, |(name, measures)| measured("as stored", words(name), measures))
+}
+
+pub(super) fn roles(audit: &Audit) -> Table {
+    Table::of(&audit.roles, |role| measured("role", words(role.role), &role.measures))
+}
+
+pub(super) fn layers(audit: &Audit) -> Table {
+    Table::of(&audit.layers, |layer| {
+        measured("layer", whole(Some(layer.layer.into()), count), &layer.measures)
+    })
+}
+
+pub(super) fn tensors(audit: &Audit) -> Table {
+    Table::of(&audit.tensors, |TensorAudit { name, shape, stored_as, measures, .. }| {
+        let shape = shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x");
+        vec![
+            ("tensor", words(name)),
+            ("type", words(stored_as)),
+            ("shape", whole(Some(measures.weight_count), |_| shape.clone())),
+            ("-1", share(measures.negative_density)),
+            ("0", share(measures.zero_density)),
+            ("+1", share(measures.positive_density)),
+            ("entropy", bits(measures.entropy)),
+            ("bits", bits(measures.bits_per_weight)),
+            ("scale per", words(grids(measures))),
+        ]
+    })
+}
+
+/// The formats that fit, smallest first, and then those that do not.
+pub(super) fn formats(audit: &Audit) -> Table {
+    let mut formats: Vec<_> = audit.formats.iter().collect();
+    formats.sort_by_key(|format| format.file_bytes.unwrap_or(u64::MAX));
+    Table::of(formats, |format| {
+        let error = format.max_scale_error.filter(|&error| error > 0.0).map(f64::from);
+        let engines: Vec<_> = format.engines.iter().map(|engine| engine.name()).collect();
+        // The reason's last clause, since a cell has no room for the tensor's name.
+        let reason = format.reason.as_deref().and_then(|reason| reason.rsplit(": ").next());
+        let note = reason.map_or_else(|| engines.join(", "), str::to_owned);
+        vec![
+            ("format", words(format.format)),
+            ("bits", number(format.bits_per_weight, |bits| format!("{bits:.4}"))),
+            ("file bytes", whole(format.file_bytes, count)),
+            ("with zstd", whole(format.zstd_bytes, count)),
+            ("scale error", number(error, |error| format!("{error:.1e}"))),
+            ("other engines, or why it does not fit", words(note)),
+        ]
+    })
+}
+
+/// A row of the paper's Table I for each source, with its smallest format.
+pub(super) fn overview(inspection: &Inspection) -> Table {
+    Table::of(&inspection.models, |model| {
+        let paper = model.audit().and_then(|audit| audit.paper);
+        let best = model.audit().and_then(|audit| smallest(&audit.formats));
+        let outcome = match (model, best) {
+            (_, Some((best, _))) => best.format.to_string(),
+            (Inspected::Unreadable { .. }, _) => "unreadable".into(),
+            (_, None) if model.error().is_some() => "damaged".into(),
+            (_, None) => "none".into(),
+        };
+        vec![
+            ("model", words(model.source())),
+            ("zeros", share(paper.map(|row| row.zero_density))),
+            ("2 - z", bits(paper.map(|row| row.bitcos_symbols))),
+            ("BITCOS", bits(paper.map(|row| row.bitcos_with_scale))),
+            ("2-bit", bits(paper.map(|row| row.two_bit_with_scale))),
+            ("5-trit", bits(paper.map(|row| row.five_trit_with_scale))),
+            ("vs 2-bit", ratio(paper.map(|row| row.reduction_vs_two_bit))),
+            ("vs 5-trit", ratio(paper.map(|row| row.reduction_vs_five_trit))),
+            ("smallest", words(outcome)),
+            ("file", whole(best.map(|(_, bytes)| bytes), size)),
+        ]
+    })
+}

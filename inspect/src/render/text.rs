@@ -1,0 +1,81 @@
+//! The report for a terminal. The summary of one model fits one screen.
+
+use tritpack_ternary::text::printable;
+
+use super::tables::{self, Table};
+use crate::findings::summarize;
+use crate::words::shortened;
+use crate::{Audit, Detail, Inspected, Inspection};
+
+const WIDTH: usize = 100;
+const PAPER_HEADING: &str = "Ideal bits per weight, as in Table I of arXiv 2609.16338 (5-trit is 1.625, not TQ1_0's 1.6875):";
+
+pub(crate) fn text(inspection: &Inspection, detail: Detail) -> String {
+    let mut blocks = Vec::new();
+    // Several summaries would scroll by, so a list gets the table that compares them instead.
+    let is_brief = inspection.models.len() > 1 && detail == Detail::Summary;
+    let overview = wrap(PAPER_HEADING) + &fitted(tables::overview(inspection));
+    for model in &inspection.models {
+        match model {
+            Inspected::Unreadable { source, error } => {
+                blocks.push(wrap(&format!("{source}: {error} ({})", error.hint())));
+            }
+            Inspected::Audited(audit) if is_brief => {
+                blocks
+                    .push(wrap(&format!("{}: {}", audit.source, audit.verdict)) + &findings(audit));
+            }
+            Inspected::Audited(audit) => blocks.extend(in_full(audit, detail)),
+        }
+    }
+    if inspection.audits().any(|audit| audit.paper.is_some()) {
+        blocks.push(overview);
+    }
+    blocks.join("\n")
+}
+
+fn in_full(audit: &Audit, detail: Detail) -> Vec<String> {
+    let mut summary = wrap(&format!("{}: {}", audit.source, tables::description(audit)));
+    if audit.ternary.weight_count > 0 {
+        summary += &(fitted(tables::totals(audit)) + &wrap(&tables::profile(audit)));
+    }
+    let mut blocks = vec![summary];
+    if detail == Detail::Tensors {
+        let parts = [tables::tensors(audit), tables::layers(audit), tables::roles(audit)];
+        blocks.extend(parts.iter().filter(|table| !table.rows.is_empty()).map(lines));
+    }
+    blocks.extend(audit.smallest_format.map(|_| fitted(tables::formats(audit))));
+    blocks.push(wrap(&audit.verdict) + &findings(audit));
+    blocks
+}
+
+fn findings(audit: &Audit) -> String {
+    summarize(&audit.findings).iter().map(|line| wrap(&format!("finding: {line}"))).collect()
+}
+
+fn wrap(text: &str) -> String {
+    let options =
+        textwrap::Options::new(WIDTH).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::fill(&printable(text), options) + "\n"
+}
+
+fn lines(table: &Table) -> String {
+    let mut table = table.layout(comfy_table::presets::NOTHING, str::to_owned);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt() + "\n"
+}
+
+/// The table with its widest column of words cut short, so that no row wraps.
+fn fitted(mut table: Table) -> String {
+    let width = |text: &str| text.chars().count();
+    let excess = lines(&table).lines().map(width).max().unwrap_or(0).saturating_sub(WIDTH);
+    let widths =
+        (0..table.columns.len()).filter(|&index| !table.columns[index].numeric).map(|index| {
+            (table.rows.iter().map(|row| width(&row[index].text)).max().unwrap_or(0), index)
+        });
+    if let Some((widest, index)) = widths.max() {
+        for row in &mut table.rows {
+            row[index].text = shortened(&row[index].text, widest.saturating_sub(excess).max(1));
+        }
+    }
+    lines(&table)
+}

@@ -1,0 +1,78 @@
+//! The audit as text, CSV and Markdown, and where its page is written.
+
+use std::fs;
+
+use super::models::{HOSTILE, write_hostile};
+use crate::support::{MODELS, Sandbox, expected, testdata};
+
+fn records(text: &str) -> Vec<std::collections::HashMap<String, String>> {
+    csv::Reader::from_reader(text.as_bytes()).deserialize().map(Result::unwrap).collect()
+}
+
+#[test]
+fn the_summary_fits_one_screen_of_100_columns() {
+    let sandbox = Sandbox::new();
+    for (model, options) in MODELS {
+        sandbox.copy(model, model);
+        let text = sandbox.run([&["inspect", model], *options].concat()).exits(0).stdout;
+        assert!(text.lines().all(|line| line.chars().count() <= 100), "{text}");
+        assert!(text.lines().count() <= 24, "{text}");
+    }
+}
+
+#[test]
+fn csv_has_a_row_for_each_model_or_for_each_tensor() {
+    let (sandbox, sources) = (Sandbox::new(), [testdata("bitnet"), testdata("bonsai")]);
+    let models =
+        records(&sandbox.run(["inspect", &sources[0], &sources[1], "--csv"]).exits(0).stdout);
+    assert_eq!(models.len(), 2);
+    assert_eq!(models[1]["zero_count"], expected("bonsai")["zero_count"].to_string());
+    assert_eq!(models[0]["formats.tq1_0.bits_per_weight"], "1.6875");
+    let is_optional = |key: &str| key == "error" || key.ends_with("zstd_bytes");
+    assert!(models[0].iter().all(|(key, cell)| cell.is_empty() == is_optional(key)), "{models:?}");
+
+    let tensors = records(&sandbox.run(["inspect", &sources[0], "--csv", "--tensors"]).stdout);
+    let zeros = tensors.iter().filter_map(|tensor| tensor["zero_count"].parse::<u64>().ok());
+    assert_eq!(expected("bitnet")["zero_count"], zeros.sum::<u64>());
+}
+
+#[test]
+fn hostile_names_stay_text_in_every_rendering() {
+    let sandbox = Sandbox::new();
+    let source = write_hostile(&sandbox);
+    let render = |options: &[&str]| {
+        let run = sandbox.run([&["inspect", source, "--tensors"], options].concat()).exits(0);
+        let shown = format!("{}{}", run.stdout, run.stderr);
+        assert!(!shown.contains(|c: char| c.is_control() && c != '\n'), "{shown:?}");
+        run
+    };
+    render(&["--html", "report.html"]).says("\\u{1b}[2J");
+    let page = fs::read_to_string(sandbox.path("report.html")).unwrap();
+    assert!(!page.contains("<img") && !page.contains('\u{1b}'));
+    assert!(page.contains("&lt;img src=x") && page.contains("{{ 7 * 7 }} &amp;amp;"));
+
+    let rows = records(&render(&["--csv"]).stdout);
+    assert_eq!(rows.len(), HOSTILE.len());
+    assert!(rows.iter().flat_map(|row| row.values()).all(|cell| !cell.starts_with('=')));
+    assert!(rows.iter().any(|row| row["name"].starts_with("'=SUM(1,2)\"a\"")));
+
+    let markdown = render(&["--markdown"]).says(r"a\|b \[link\](x) \*\*bold\*\* \`code\`").stdout;
+    assert!(!markdown.contains('<'), "{markdown}");
+
+    let tensors = render(&["--json"]).json()["models"][0]["tensors"].take();
+    let has = |name| tensors.as_array().unwrap().iter().any(|tensor| tensor["name"] == name);
+    assert!(HOSTILE.into_iter().all(has));
+}
+
+#[test]
+fn the_page_replaces_an_older_page_but_never_a_model() {
+    let sandbox = Sandbox::new();
+    let (file, source) = (sandbox.convert("trilm", "bitcos"), testdata("catq"));
+    sandbox.run(["inspect", "--html", &file, &source]).refuses("is not an .html file");
+    sandbox.run(["inspect", &source, "--html", "nowhere/report.html"]).refuses("nowhere");
+    for source in [&source, &file] {
+        sandbox.json(["inspect", source, "--html", "report.html"]);
+    }
+    assert!(fs::read_to_string(sandbox.path("report.html")).unwrap().contains(&file));
+    assert_eq!(fs::read_dir(sandbox.path("")).unwrap().count(), 2, "no temporary file is left");
+}
