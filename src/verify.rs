@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tritpack_packer::Gguf;
 use tritpack_runtime::{OpenSource, Request};
 
 use crate::{Absmean, Context, DecodeOptions, Error, Result, Source, Verification};
@@ -133,5 +132,5 @@ fn run(path: &Path, options: &VerifyOptions, context: &Context) -> Result<Verifi
         server: server.as_deref().map(|url| (url, *server_timeout)),
         settings,
     };
-    tritpack_runtime::verify(&Gguf::open(path, progress)?, &request, progress)
+    tritpack_runtime::verify(path, &request, progress)
 }

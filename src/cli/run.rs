@@ -55,6 +55,7 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self, context: &Context, console: &Console) -> Result<Outcome> {
+        tritpack_runtime::Sampler::new(self.temperature, self.top_p, 0)?;
         let text = self
             .prompt_file
             .as_deref()

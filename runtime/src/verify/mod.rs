@@ -9,6 +9,7 @@ mod server;
 mod settings;
 mod weights;
 
+use std::path::Path;
 use std::time::Duration;
 
 use tritpack_packer::Gguf;
@@ -50,9 +51,9 @@ pub struct Request<'a> {
 }
 
 /// Makes every check that `request` allows. Only input that cannot be opened at all is an error.
-pub fn verify(file: &Gguf, request: &Request, progress: &Progress) -> Result<Verification> {
+pub fn verify(path: &Path, request: &Request, progress: &Progress) -> Result<Verification> {
     let mut verifier = Verifier { request, progress, report: Verification::default() };
-    verifier.run(file)?;
+    verifier.run(path)?;
     let mut report = verifier.report;
     let (source, server) = (request.source.is_some(), request.server.is_some());
     let planned = [
@@ -75,6 +76,12 @@ pub fn verify(file: &Gguf, request: &Request, progress: &Progress) -> Result<Ver
         }
     }
     Ok(report)
+}
+
+/// Is the same for ranks that see one file on a shared disk, and differs between copies of it.
+fn identity(path: &Path) -> String {
+    let times = path.metadata().ok().map(|file| (file.created().ok(), file.modified().ok()));
+    format!("{:?} {times:?}", path.canonicalize().ok())
 }
 
 /// Whether an error says that a file is wrong, rather than beyond us.
@@ -102,7 +109,8 @@ impl Verifier<'_> {
         self.report.failure().is_none()
     }
 
-    fn run(&mut self, file: &Gguf) -> Result<()> {
+    fn run(&mut self, path: &Path) -> Result<()> {
+        let (file, copy) = (&Gguf::open(path, self.progress)?, identity(path));
         let (ranks, progress) = (&self.request.settings.ranks, self.progress);
         // A source that cannot be opened is the user's mistake, and is worth hearing of first.
         let original = self.request.source.map(|open| open(None)).transpose()?;
@@ -118,7 +126,7 @@ impl Verifier<'_> {
                 original.as_ref().map(fingerprint).transpose()?.unwrap_or_default(),
             )?;
         }
-        if !self.record("digests", weights::digests(file, ranks, progress)?) {
+        if !self.record("digests", weights::digests(file, &copy, ranks, progress)?) {
             return Ok(());
         }
         let Some(model) = self.structure(file)? else { return Ok(()) };

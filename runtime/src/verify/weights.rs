@@ -10,17 +10,29 @@ use tritpack_ternary::{Band, ErrorKind, Model, Progress, ReadAt, Result, Run, Te
 use super::report::{Finding, failed, passed, skipped};
 use crate::Ranks;
 
+/// A check that the ranks divide among themselves.
+struct Task<'a> {
+    stage: &'a str,
+    /// Ranks that name the same copy divide the work on it, and each copy is checked whole.
+    copy: &'a str,
+    ranks: &'a Ranks,
+    progress: &'a Progress,
+}
+
 /// Puts `check` to each item, and returns the complaint about the first that has one. Damage that
 /// is met while reading is such a complaint; a fault of the disk is not.
 fn first_complaint<T: Sync>(
-    (stage, ranks, progress): (&str, &Ranks, &Progress),
+    Task { stage, copy, ranks, progress }: Task,
     items: &[T],
     size: impl Fn(&T) -> u64,
     check: impl Fn(&T) -> Result<Option<String>> + Sync,
 ) -> Result<Option<String>> {
     let mut order: Vec<usize> = (0..items.len()).collect();
     order.sort_by_key(|&index| std::cmp::Reverse(size(&items[index])));
-    let own: Vec<usize> = order.into_iter().skip(ranks.rank()).step_by(ranks.count()).collect();
+    let copies = ranks.all(copy.to_owned())?;
+    let sharers = |copies: &[String]| copies.iter().filter(|other| *other == copy).count();
+    let (place, count) = (sharers(&copies[..ranks.rank()]), sharers(&copies));
+    let own: Vec<usize> = order.into_iter().skip(place).step_by(count).collect();
     progress.begin(stage, own.iter().map(|&index| size(&items[index])).sum());
     let complaints = own.into_iter().par_bridge().map(|index| match check(&items[index]) {
         Err(error) if error.kind() == ErrorKind::Refused => Ok(Some((index, error.to_string()))),
@@ -40,13 +52,18 @@ fn first_complaint<T: Sync>(
         .map(|(_, complaint)| complaint))
 }
 
-pub(super) fn digests(file: &Gguf, ranks: &Ranks, progress: &Progress) -> Result<Finding> {
+pub(super) fn digests(
+    file: &Gguf,
+    copy: &str,
+    ranks: &Ranks,
+    progress: &Progress,
+) -> Result<Finding> {
     let stored = file.stored();
     if stored.iter().all(|tensor| tensor.digest.is_none()) {
         return Ok(skipped("the file records no digests: another program wrote it"));
     }
     let complaint = first_complaint(
-        ("checking digests", ranks, progress),
+        Task { stage: "checking digests", copy, ranks, progress },
         stored,
         |t| t.bytes.size(),
         |tensor| {
@@ -71,7 +88,7 @@ pub(super) fn readable(
     progress: &Progress,
 ) -> Result<Option<String>> {
     first_complaint(
-        ("reading weights", ranks, progress),
+        Task { stage: "reading weights", copy: "", ranks, progress },
         &model.tensors,
         |t| t.shape.weights(),
         |tensor| {
@@ -113,8 +130,10 @@ pub(super) fn compare(
     if let Some(name) = unmatched.keys().min() {
         return Ok(failed(format!("tensor `{name}` is not in the file")));
     }
-    let (task, size) =
-        (("comparing weights", ranks, progress), |(t, _): &(&Tensor, _)| t.shape.weights());
+    let (task, size) = (
+        Task { stage: "comparing weights", copy: "", ranks, progress },
+        |(t, _): &(&Tensor, _)| t.shape.weights(),
+    );
     let complaint =
         first_complaint(task, &pairs, size, |&(file, source)| difference(file, source, progress))?;
     let count: u64 = pairs.iter().map(size).sum();
