@@ -1,3 +1,16 @@
 //! End-to-end tests of the real command, one module per subject.
 
+mod bench;
+mod checkpoints;
+mod convert;
+mod cuda;
+mod decode;
+mod engines;
+mod faults;
+mod formats;
+mod hub;
+mod inspect;
+mod ranks;
+mod server;
 mod support;
+mod verify;

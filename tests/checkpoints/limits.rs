@@ -1,0 +1,89 @@
+//! Input past a limit is refused before it is allocated, so within 1 GB of address space.
+#![cfg(target_os = "linux")]
+
+use std::fs::File;
+use std::process::Command;
+
+use serde_json::json;
+
+use super::{Checkpoint, FOLDER};
+use crate::support::{Run, binary};
+
+#[track_caller]
+fn assert_past_limit(checkpoint: &Checkpoint, what: &str) {
+    let mut capped = Command::new("sh");
+    capped.args(["-c", r#"ulimit -v 1048576 && exec "$@""#, "sh"]).arg(binary());
+    capped.args(["convert", FOLDER, "--threads", "2"]).current_dir(checkpoint.0.path(""));
+    Run::from(capped.output().unwrap()).refuses(what).says("above the limit");
+}
+
+/// `header` as a safetensors file with `data` bytes of zeros, which take no room on disk.
+fn with_header(model: &str, header: &str, data: u64) -> Checkpoint {
+    let start = [&(header.len() as u64).to_le_bytes()[..], header.as_bytes()].concat();
+    let checkpoint = Checkpoint::of(model).write("model.safetensors", &start);
+    grow(&checkpoint, "model.safetensors", start.len() as u64 + data);
+    checkpoint
+}
+
+fn grow(checkpoint: &Checkpoint, name: &str, size: u64) {
+    File::options().write(true).open(checkpoint.file(name)).unwrap().set_len(size).unwrap();
+}
+
+#[test]
+fn a_huge_file_of_settings_or_tokens_is_not_read() {
+    for (model, file) in [
+        ("catq", "config.json"),
+        ("catq", "tokenizer.json"),
+        ("catq", "chat_template.jinja"),
+        ("paretoq", "tokenizer.model"),
+        ("bitnet-master", "model.safetensors.index.json"),
+    ] {
+        let checkpoint = Checkpoint::of(model);
+        grow(&checkpoint, file, 4 << 30);
+        assert_past_limit(&checkpoint, file);
+    }
+}
+
+#[test]
+fn a_huge_header_is_not_read() {
+    let checkpoint = Checkpoint::of("catq").write("model.safetensors", (3_u64 << 30).to_le_bytes());
+    grow(&checkpoint, "model.safetensors", 4 << 30);
+    assert_past_limit(&checkpoint, "the header's size");
+}
+
+#[test]
+fn json_of_countless_small_values_is_not_parsed() {
+    let json = format!(r#"{{"a": [{}0]}}"#, "[0],".repeat(10_000_000));
+    assert_past_limit(&with_header("catq", &json, 0), "the number of JSON values");
+    assert_past_limit(&Checkpoint::of("catq").write("tokenizer.json", json), "JSON values");
+}
+
+#[test]
+fn json_that_nests_without_end_is_refused() {
+    let checkpoint = Checkpoint::of("catq").write("config.json", "[".repeat(1_000_000));
+    checkpoint.is_refused("invalid_json", "recursion limit");
+}
+
+#[test]
+fn absurd_counts_in_a_config_or_a_tokenizer_allocate_nothing() {
+    for (key, what) in [
+        ("num_hidden_layers", "the number of layers"),
+        ("vocab_size", "the size of the vocabulary"),
+        ("head_dim", "the length of a row"),
+    ] {
+        assert_past_limit(&Checkpoint::of("llama3").configure(json!({ key: 4e9 })), what);
+    }
+}
+
+#[test]
+fn absurd_dimensions_allocate_nothing() {
+    for (name, shape, what) in [
+        ("lm_head.weight", &[1, 1_u64 << 31][..], "the length of a row"),
+        ("lm_head.weight", &[1 << 31, 1], "the number of rows"),
+        ("model.layers.0.mlp.experts.down_proj", &[1 << 25, 1, 1], "the number of tensors"),
+    ] {
+        let size = 2 * shape.iter().product::<u64>();
+        let header = json!({ name: { "dtype": "F16", "shape": shape, "data_offsets": [0, size] } });
+        assert_past_limit(&with_header("catq-moe", &header.to_string(), size), what);
+    }
+}
