@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use half::bf16;
 
-use crate::encoding::non_finite;
+use crate::recover::Bits;
 use crate::{Band, Data, Error, Extent, Float, Result, Shape, Tensor, TritRows, simd};
 
 const FLOOR: f32 = 1e-5;
@@ -81,41 +81,76 @@ impl Masters {
     fn for_rows(
         &self,
         rows: Range<usize>,
-        mut work: impl FnMut(usize, &[f32]) -> Result<()>,
+        work: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let mut values = vec![0.0; self.shape.columns()];
-        self.bytes.for_rows(rows, values.len() * self.float.bytes(), |row, bytes| {
-            self.float.decode(bytes, &mut values);
-            work(row, &values)
+        self.bytes.for_rows(rows, self.shape.columns() * self.float.bytes(), work)
+    }
+
+    /// The sum of the magnitudes of some weights, which must be finite.
+    fn magnitude_sum(&self, bytes: &[u8]) -> Result<f64> {
+        self.float.check_finite(bytes)?;
+        let (halves, singles) = (bytes.as_chunks::<2>().0, bytes.as_chunks::<4>().0);
+        Ok(match self.float {
+            // An F16's bits at the top of an f64's are its value over 2^1008, subnormals included.
+            Float::F16 => {
+                sum(halves, |bits| f64::from_bits(u64::from(bits) << 42)) * 2_f64.powi(1008)
+            }
+            Float::Bf16 => sum(halves, |bits| Float::Bf16.value(bits).into()),
+            Float::F32 => sum(singles, |bits| Float::F32.value(bits).into()),
         })
+    }
+
+    /// Rounds `stretch(weight)` to the nearest trit, ties to zero.
+    ///
+    /// Every rule's `stretch` keeps the sign and never shrinks as the magnitude grows. So all that
+    /// it decides is the largest magnitude that becomes zero, which is about `near`, and no weight
+    /// has to be decoded.
+    fn round(&self, bytes: &[u8], trits: &mut [i8], near: f32, stretch: impl Fn(f32) -> f32) {
+        let float = self.float;
+        let is_zero = |magnitude| magnitude == 0 || stretch(float.value(magnitude)) <= 0.5;
+        // The limit is seldom more than a step from `near`, so the search gallops away from there.
+        let start = float.bits(near).min(float.infinity() - 1);
+        let (mut zero, mut above, mut step) = (start, start + 1, 1);
+        while !is_zero(zero) {
+            (zero, above, step) = (zero.saturating_sub(step), zero, 2 * step);
+        }
+        while is_zero(above) {
+            (zero, above, step) = (above, float.infinity().min(above + step), 2 * step);
+        }
+        while above - zero > 1 {
+            let middle = zero.midpoint(above);
+            *(if is_zero(middle) { &mut zero } else { &mut above }) = middle;
+        }
+        match float {
+            Float::F32 => signs_above(bytes.as_chunks::<4>().0, zero, trits),
+            _ => signs_above(bytes.as_chunks::<2>().0, zero, trits),
+        }
     }
 }
 
-/// The sum of the magnitudes: sixteen strided sums, added up in order.
-fn magnitude_sum(values: &[f32]) -> Result<f64> {
-    let sum: f64 = simd::dispatch(
-        #[inline(always)]
-        || {
-            let (mut lanes, (whole, rest)) = ([0.0; 16], values.as_chunks::<16>());
-            for values in whole {
-                for lane in 0..16 {
-                    lanes[lane] += f64::from(values[lane].abs());
-                }
-            }
-            lanes.into_iter().chain(rest.iter().map(|value| f64::from(value.abs()))).sum()
-        },
-    );
-    if sum.is_finite() { Ok(sum) } else { Err(non_finite()) }
-}
-
-/// Rounds `stretch(value)` to the nearest trit, ties to zero.
-fn round(values: &[f32], trits: &mut [i8], stretch: impl Fn(f32) -> f32) {
+/// Sixteen strided sums, added up in order.
+fn sum<B: Bits>(weights: &[B], value: impl Fn(u32) -> f64) -> f64 {
     simd::dispatch(
         #[inline(always)]
-        || {
-            for (trit, &value) in trits.iter_mut().zip(values) {
-                let value = stretch(value);
-                *trit = i8::from(value > 0.5) - i8::from(value < -0.5);
+        move || {
+            let (mut lanes, (whole, rest)) = ([0.0; 16], weights.as_chunks::<16>());
+            for weights in whole {
+                for lane in 0..16 {
+                    lanes[lane] += value(weights[lane].magnitude());
+                }
+            }
+            lanes.into_iter().chain(rest.iter().map(|weight| value(weight.magnitude()))).sum()
+        },
+    )
+}
+
+fn signs_above<B: Bits>(weights: &[B], limit: u32, trits: &mut [i8]) {
+    simd::dispatch(
+        #[inline(always)]
+        move || {
+            let signs = weights.iter().map(move |weight| weight.trit(limit));
+            for (trit, sign) in trits.iter_mut().zip(signs) {
+                *trit = sign;
             }
         },
     );
@@ -137,8 +172,8 @@ impl Averaged {
         let (height, width) = (self.masters.shape.matrix_rows(), self.masters.shape.columns());
         let mean = self.means[row / height].get_or_init(|| {
             let (first, mut sum) = (row / height * height, 0.0);
-            self.masters.for_rows(first..first + height, |_, values| {
-                magnitude_sum(values).map(|row_sum| sum += row_sum)
+            self.masters.for_rows(first..first + height, |_, bytes| {
+                self.masters.magnitude_sum(bytes).map(|row_sum| sum += row_sum)
             })?;
             Ok((sum / (height * width) as f64) as f32)
         });
@@ -146,18 +181,19 @@ impl Averaged {
     }
 
     /// Fills the trits of one group and returns its scale.
-    fn group(&self, row: usize, values: &[f32], trits: &mut [i8]) -> Result<f32> {
+    fn group(&self, row: usize, bytes: &[u8], trits: &mut [i8]) -> Result<f32> {
         let mean = match self.rule {
             Absmean::Tensor | Absmean::TensorBf16 => self.matrix_mean(row)?,
-            _ => (magnitude_sum(values)? / values.len() as f64) as f32,
+            _ => (self.masters.magnitude_sum(bytes)? / trits.len() as f64) as f32,
         };
         if self.rule == Absmean::TensorBf16 {
             let reciprocal = to_bf16(1.0 / to_bf16(to_bf16(mean).max(FLOOR)));
-            round(values, trits, |value| to_bf16(to_bf16(value) * reciprocal));
+            self.masters
+                .round(bytes, trits, mean / 2.0, |value| to_bf16(to_bf16(value) * reciprocal));
             return Ok(1.0 / reciprocal);
         }
         let reciprocal = 1.0 / mean.max(FLOOR);
-        round(values, trits, |value| value * reciprocal);
+        self.masters.round(bytes, trits, mean / 2.0, |value| value * reciprocal);
         Ok(1.0 / reciprocal)
     }
 }
@@ -169,10 +205,11 @@ impl TritRows for Averaged {
             _ => band.columns(),
         };
         let mut scales = Vec::new();
-        self.masters.for_rows(rows, |row, values| {
+        self.masters.for_rows(rows, |row, bytes| {
             scales.clear();
-            for (values, trits) in values.chunks(width).zip(band.open_row().chunks_mut(width)) {
-                scales.push(self.group(row, values, trits)?);
+            let groups = bytes.chunks(width * self.masters.float.bytes());
+            for (bytes, trits) in groups.zip(band.open_row().chunks_mut(width)) {
+                scales.push(self.group(row, bytes, trits)?);
             }
             band.close_row(width, &scales)
         })
@@ -186,12 +223,12 @@ struct Clipped {
 
 impl TritRows for Clipped {
     fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
-        self.masters.for_rows(rows, |row, values| {
-            magnitude_sum(values)?;
+        self.masters.for_rows(rows, |row, bytes| {
+            self.masters.float.check_finite(bytes)?;
             // The rule also clamps to 0.99, which only keeps the rounding from reaching 2.
             let clip = self.clips[row].max(FLOOR);
-            round(values, band.open_row(), |value| value / clip * 1.5);
-            band.close_row(values.len(), &[1.0 / 1.5 * clip])
+            self.masters.round(bytes, band.open_row(), clip / 3.0, |value| value / clip * 1.5);
+            band.close_row(band.columns(), &[1.0 / 1.5 * clip])
         })
     }
 }
@@ -215,6 +252,26 @@ mod tests {
     fn each_expert_has_its_own_mean_and_an_empty_one_divides_by_nothing() {
         let values = quantized(&[3, 1, 2], &[1.0, -3.0, 0.0, 0.0, 8.0, 8.0]).unwrap();
         assert_eq!(values, [0.0, -2.0, 0.0, 0.0, 8.0, 8.0]);
+    }
+
+    #[test]
+    fn sums_and_limits_on_the_bits_equal_those_on_the_values() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for float in [Float::F16, Float::Bf16, Float::F32].repeat(20) {
+            let (size, mut bytes) = (2_f32.powi(random.i32(-22..10)), Vec::new());
+            let mut values: Vec<f32> = (0..3001).map(|_| size * (random.f32() - 0.5)).collect();
+            float.encode(&values, &mut bytes);
+            float.decode(&bytes, &mut values);
+            let shape = Shape::of(&[values.len()]).unwrap();
+            let masters = Masters { bytes: Extent::whole(Vec::new()), float, shape };
+            let sum: f64 = values.iter().map(|value| f64::from(value.abs())).sum();
+            assert!((masters.magnitude_sum(&bytes).unwrap() / sum - 1.0).abs() < 1e-12);
+
+            let (stretch, mut trits) = (|value| to_bf16(value * 3.3 / size), vec![0; values.len()]);
+            masters.round(&bytes, &mut trits, size * random.f32(), stretch);
+            let rounded = values.iter().map(|&v| stretch(v).clamp(-1., 1.).round_ties_even() as i8);
+            assert!(rounded.eq(trits));
+        }
     }
 
     #[test]

@@ -56,6 +56,25 @@ impl Float {
         }
     }
 
+    /// The value with these bits.
+    #[inline(always)]
+    pub(crate) fn value(self, bits: u32) -> f32 {
+        match self {
+            Self::F16 => widen_f16(bits as u16),
+            Self::Bf16 => f32::from_bits(bits << 16),
+            Self::F32 => f32::from_bits(bits),
+        }
+    }
+
+    /// The bits of the value nearest to `value`.
+    pub(crate) fn bits(self, value: f32) -> u32 {
+        match self {
+            Self::F16 => f16::from_f32(value).to_bits().into(),
+            Self::Bf16 => bf16::from_f32(value).to_bits().into(),
+            Self::F32 => value.to_bits(),
+        }
+    }
+
     /// The bits of infinity. Larger magnitudes are NaNs.
     pub(crate) fn infinity(self) -> u32 {
         match self {

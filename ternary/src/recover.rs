@@ -69,11 +69,12 @@ impl TritRows for Recovered {
 }
 
 /// The bytes of a float of either size.
-trait Bits: Copy {
+pub(crate) trait Bits: Copy {
     /// The smallest and the largest magnitude that is not zero, or two zeros.
     fn magnitudes(values: &[Self]) -> (u32, u32);
     fn magnitude(self) -> u32;
-    fn trit(self) -> i8;
+    /// The sign, or zero for a magnitude of `limit` or less.
+    fn trit(self, limit: u32) -> i8;
 }
 
 macro_rules! bits {
@@ -91,15 +92,16 @@ macro_rules! bits {
                 (below_min.wrapping_add(1).into(), max.into())
             }
 
+            #[inline(always)]
             fn magnitude(self) -> u32 {
                 (<$signed>::from_le_bytes(self) & <$signed>::MAX) as u32
             }
 
             #[inline(always)]
-            fn trit(self) -> i8 {
-                // Negative zero is zero.
+            fn trit(self, limit: u32) -> i8 {
                 let bits = <$signed>::from_le_bytes(self);
-                if bits << 1 == 0 { 0 } else { (bits >> (<$signed>::BITS - 1)) as i8 | 1 }
+                let sign = (bits >> (<$signed>::BITS - 1)) as i8 | 1;
+                if bits & <$signed>::MAX > limit as $signed { sign } else { 0 }
             }
         }
     };
@@ -118,7 +120,7 @@ impl Search {
     #[inline(always)]
     fn row<B: Bits>(&mut self, values: &[B], band: &mut Band) -> Result<()> {
         for (trit, value) in band.open_row().iter_mut().zip(values) {
-            *trit = value.trit();
+            *trit = value.trit(0);
         }
         let columns = values.len();
         let shards =
@@ -147,18 +149,9 @@ impl Search {
             if min != max || max >= self.float.infinity() {
                 return false;
             }
-            self.scales.push(self.value(max));
+            self.scales.push(self.float.value(max));
         }
         true
-    }
-
-    #[inline(always)]
-    fn value(&self, magnitude: u32) -> f32 {
-        match self.float {
-            Float::F16 => crate::encoding::widen_f16(magnitude as u16),
-            Float::Bf16 => f32::from_bits(magnitude << 16),
-            Float::F32 => f32::from_bits(magnitude),
-        }
     }
 
     #[cold]
@@ -172,9 +165,9 @@ impl Search {
                 group.iter().map(|value| value.magnitude()).filter(|&m| m != 0).collect();
             sorted.sort_unstable();
             let commonest = sorted.chunk_by(|a, b| a == b).max_by_key(|equal| equal.len());
-            let scale = commonest.map_or(0.0, |equal| self.value(equal[0]));
+            let scale = commonest.map_or(0.0, |equal| self.float.value(equal[0]));
             let (min, max) = B::magnitudes(group);
-            let (min, max) = (self.value(min), self.value(max));
+            let (min, max) = (self.float.value(min), self.float.value(max));
             if min != max {
                 let error = (max - scale).max(scale - min) / scale;
                 if error > SNAP_TOLERANCE {
