@@ -1,0 +1,134 @@
+//! A model's weights, and a model that is loaded to decode.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
+
+use numpy::PyArray1;
+use pyo3::prelude::*;
+use tritpack::{DecodeOptions, Device, Error, GenerateOptions, Result, Trits};
+
+use crate::call::{self, context, interruptible, json, parse};
+
+#[pyclass(frozen, module = "tritpack._native")]
+pub struct Weights(tritpack::Weights);
+
+/// The trits and the scales, both flat, then the tensor's shape and a group's.
+type Flat<'py> = (Bound<'py, PyArray1<i8>>, Bound<'py, PyArray1<f32>>, Vec<usize>, (usize, usize));
+
+#[pymethods]
+impl Weights {
+    #[new]
+    fn new(py: Python<'_>, source: PathBuf, absmean: Option<&str>) -> PyResult<Self> {
+        interruptible(py, |progress| {
+            let source = call::source(source, absmean)?;
+            tritpack::Weights::open(&source, &context(None, progress)).map(Self)
+        })
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.0.names().collect()
+    }
+
+    fn trits<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Flat<'py>> {
+        let Trits { shape, trits, scales, group_rows, group_columns, .. } =
+            interruptible(py, |progress| self.0.trits(name, &context(None, progress)))?;
+        let (trits, scales) = (PyArray1::from_vec(py, trits), PyArray1::from_vec(py, scales));
+        Ok((trits, scales, shape, (group_rows, group_columns)))
+    }
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Flags {
+    device: String,
+    layout: String,
+    kernel: Option<String>,
+    activations: Option<String>,
+}
+
+impl Flags {
+    fn options(self) -> Result<DecodeOptions> {
+        let device = match self.device.as_str() {
+            "cpu" => Device::Cpu,
+            "cuda" => Device::Cuda,
+            name => return Err(Error::usage(format!("`{name}` is no device"), "use cpu or cuda")),
+        };
+        let options = DecodeOptions::default()
+            .device(device)
+            .layout((self.layout != "auto").then(|| call::layout(&self.layout)).transpose()?)
+            .activations(parse(self.activations.as_deref())?);
+        Ok(self.kernel.into_iter().fold(options, DecodeOptions::kernel))
+    }
+}
+
+#[pyclass(frozen, module = "tritpack._native")]
+pub struct Decoder(Mutex<tritpack::Decoder>);
+
+impl Decoder {
+    /// Threads take turns, and wait for theirs without the GIL.
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut tritpack::Decoder) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        interruptible(py, |progress| {
+            // Every call starts a new text, so one that failed leaves nothing behind.
+            let mut decoder = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            decoder.set_progress(progress);
+            work(&mut decoder)
+        })
+    }
+}
+
+#[pymethods]
+impl Decoder {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        source: PathBuf,
+        absmean: Option<&str>,
+        flags: Flags,
+        threads: Option<NonZeroUsize>,
+    ) -> PyResult<Self> {
+        let decoder = interruptible(py, |progress| {
+            let source = call::source(source, absmean)?;
+            tritpack::Decoder::load(&source, &flags.options()?, &context(threads, progress))
+        });
+        Ok(Self(Mutex::new(decoder?)))
+    }
+
+    fn warnings(&self, py: Python<'_>) -> PyResult<String> {
+        self.with(py, |decoder| Ok(json(&decoder.warnings())))
+    }
+
+    fn encode(&self, py: Python<'_>, text: &str, chat: bool) -> PyResult<Vec<u32>> {
+        self.with(py, |decoder| if chat { decoder.encode_chat(text) } else { decoder.encode(text) })
+    }
+
+    fn decode(&self, py: Python<'_>, tokens: Vec<u32>) -> PyResult<String> {
+        self.with(py, |decoder| decoder.decode(&tokens))
+    }
+
+    fn logits<'py>(
+        &self,
+        py: Python<'py>,
+        tokens: Vec<u32>,
+    ) -> PyResult<Bound<'py, PyArray1<f32>>> {
+        Ok(PyArray1::from_vec(py, self.with(py, |decoder| decoder.logits(&tokens))?))
+    }
+
+    fn generate(
+        &self,
+        py: Python<'_>,
+        prompt: Vec<u32>,
+        max_tokens: usize,
+        temperature: f32,
+        top_p: f32,
+        seed: Option<u64>,
+    ) -> PyResult<String> {
+        let options = GenerateOptions::default().max_tokens(max_tokens);
+        let options = options.temperature(temperature).top_p(top_p).seed(seed);
+        self.with(py, |decoder| Ok(decoder.generate(&prompt, &options, |_| true)?.text))
+    }
+}

@@ -1,0 +1,106 @@
+//! The command line, and the tasks behind it. Reports cross over as JSON text.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use pyo3::exceptions::PyBaseException;
+use pyo3::prelude::*;
+use tritpack::{ConvertOptions, InspectOptions, Result, Source, VerifyOptions};
+
+use crate::call::{self, context, exception, interruptible, json, parse};
+
+#[pyfunction]
+pub fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| tritpack::cli::main(arguments))
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Flags {
+    output: PathBuf,
+    formats: Option<Vec<String>>,
+    engine: Option<String>,
+    embeddings: String,
+    fallback: Option<String>,
+    lossy: bool,
+    split_size: Option<u64>,
+    zstd: bool,
+    dry_run: bool,
+    verify: bool,
+    force: bool,
+}
+
+impl Flags {
+    fn options(self) -> Result<ConvertOptions> {
+        let mut options = ConvertOptions::default()
+            .output(self.output)
+            .embeddings(self.embeddings.parse()?)
+            .fallback(parse(self.fallback.as_deref())?)
+            .lossy(self.lossy)
+            .split_size(self.split_size)
+            .zstd(self.zstd)
+            .dry_run(self.dry_run)
+            .verify(self.verify)
+            .force(self.force);
+        if let Some(names) = self.formats {
+            let formats: Result<Vec<_>> = names.iter().map(|name| name.parse()).collect();
+            options = options.formats(formats?);
+        }
+        Ok(parse(self.engine.as_deref())?.into_iter().fold(options, ConvertOptions::for_engine))
+    }
+}
+
+#[pyfunction]
+pub fn convert(
+    py: Python<'_>,
+    repack: bool,
+    source: PathBuf,
+    absmean: Option<&str>,
+    flags: Flags,
+    threads: Option<NonZeroUsize>,
+) -> PyResult<String> {
+    let task = if repack { tritpack::pack } else { tritpack::convert };
+    interruptible(py, |progress| {
+        let source = call::source(source, absmean)?;
+        Ok(json(&task(&source, &flags.options()?, &context(threads, progress))?))
+    })
+}
+
+/// The report, the page if `html` asks for it, and the error that the command would exit with.
+#[pyfunction]
+pub fn inspect(
+    py: Python<'_>,
+    sources: Vec<PathBuf>,
+    absmean: Option<&str>,
+    measure_zstd: bool,
+    html: bool,
+    threads: Option<NonZeroUsize>,
+) -> PyResult<(String, Option<String>, Option<Py<PyBaseException>>)> {
+    let (report, page, error) = interruptible(py, |progress| {
+        let sources = sources.into_iter().map(|path| call::source(path, absmean));
+        let sources = sources.collect::<Result<Vec<_>>>()?;
+        let options = InspectOptions::default().measure_zstd(measure_zstd);
+        let inspection = tritpack::inspect(&sources, &options, &context(threads, progress))?;
+        let has_page = html && inspection.audits().next().is_some();
+        Ok((json(&inspection), has_page.then(|| inspection.to_html()), inspection.error().cloned()))
+    })?;
+    Ok((report, page, error.map(|error| exception(error).into_value(py))))
+}
+
+#[pyfunction]
+pub fn verify(
+    py: Python<'_>,
+    file: PathBuf,
+    against: Option<PathBuf>,
+    text: Option<String>,
+    max_kl: Option<f64>,
+    server: Option<String>,
+    threads: Option<NonZeroUsize>,
+) -> PyResult<String> {
+    let options = VerifyOptions::default().against(against.map(Source::new));
+    let options = max_kl.into_iter().fold(options.text(text).server(server), VerifyOptions::max_kl);
+    interruptible(py, |progress| {
+        Ok(json(&tritpack::verify(file, &options, &context(threads, progress))?))
+    })
+}

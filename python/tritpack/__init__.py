@@ -1,0 +1,27 @@
+"""Convert, audit and verify ternary (1.58-bit) LLM checkpoints as GGUF files.
+
+A source is a checkpoint folder, a GGUF file, or ``hf:owner/name[@revision][/file.gguf]``. Long
+calls release the GIL, and stop on Ctrl-C.
+"""
+
+from tritpack import _native, kernels
+from tritpack._errors import Error, FaultError, RefusedError, VerificationError
+from tritpack._model import Model, Tensor, Weights
+from tritpack._tasks import convert, inspect, pack, verify
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "Error",
+    "FaultError",
+    "Model",
+    "RefusedError",
+    "Tensor",
+    "VerificationError",
+    "Weights",
+    "convert",
+    "inspect",
+    "kernels",
+    "pack",
+    "verify",
+]

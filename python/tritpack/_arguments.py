@@ -1,0 +1,50 @@
+"""Python's many spellings of an argument, as the one that the native half takes."""
+
+import operator
+import os
+from typing import Any, TypeVar, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tritpack._errors import RefusedError
+
+Source = str | os.PathLike[str]
+Absmean = bool | str | int | None
+_Integer = TypeVar("_Integer", np.int8, np.uint32)
+
+
+def refuse(message: str, hint: str) -> RefusedError:
+    return RefusedError("usage", message, hint)
+
+
+def rule(absmean: Absmean) -> str | None:
+    """True is the bare `--absmean`, and a number is a group's size."""
+    if absmean is None or isinstance(absmean, bool):
+        return "tensor" if absmean else None
+    return str(absmean)
+
+
+@overload
+def count(name: str, value: int, least: int = 0) -> int: ...
+@overload
+def count(name: str, value: None, least: int = 0) -> None: ...
+def count(name: str, value: int | None, least: int = 0) -> int | None:
+    """Refuses by name what the native half would only call an overflow."""
+    if value is not None and not least <= operator.index(value) < 2**64:
+        raise refuse(f"`{name}` is {value}", f"pass a whole number from {least} to 2**64 - 1")
+    return value
+
+
+def integers(name: str, values: ArrayLike, dtype: type[_Integer]) -> NDArray[_Integer]:
+    """`values` in another integer type, if that changes none of them."""
+    array: NDArray[Any] = np.asarray(values)
+    if array.dtype == dtype or array.size == 0:
+        return array.astype(dtype, copy=False)
+    limits = np.iinfo(dtype)
+    if array.dtype.kind in "iuf" and limits.min <= array.min() and array.max() <= limits.max:
+        exact = array.astype(dtype)
+        if np.array_equal(exact, array):
+            return exact
+    message = f"`{name}` holds {array.dtype} values that {np.dtype(dtype)} does not have"
+    raise refuse(message, f"pass whole numbers from {limits.min} to {limits.max}")

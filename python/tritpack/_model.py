@@ -1,0 +1,139 @@
+"""A model's weights as NumPy arrays, and a model that decodes."""
+
+import json
+import os
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tritpack import _native
+from tritpack._arguments import Absmean, Source, count, integers, refuse, rule
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A ternary tensor.
+
+    Attributes:
+        trits: Each -1, 0 or 1, in the tensor's shape.
+        scales: A matrix with one for each group. The rows of all experts count in order.
+        group: The rows and the columns that share a scale.
+    """
+
+    trits: NDArray[np.int8]
+    scales: NDArray[np.float32]
+    group: tuple[int, int]
+
+    def values(self) -> NDArray[np.float32]:
+        """The weights: each trit times its scale."""
+        trits = self.trits.reshape(-1, self.trits.shape[-1])
+        rows, columns = (np.arange(n) // g for n, g in zip(trits.shape, self.group, strict=True))
+        values: NDArray[np.float32] = trits * self.scales[np.ix_(rows, columns)]
+        return values.reshape(self.trits.shape)
+
+
+class Weights:
+    """The ternary tensors of any source, read on demand. The architecture need not be known.
+
+    Where it is, names and the order of rows are those of a GGUF.
+    """
+
+    def __init__(self, source: Source, *, absmean: Absmean = None) -> None:
+        self._weights = _native.Weights(os.fspath(source), rule(absmean))
+
+    def tensor_names(self) -> list[str]:
+        """The names of the ternary tensors."""
+        return self._weights.names()
+
+    def tensor(self, name: str) -> Tensor:
+        """Reads a tensor's trits, and its scales on the coarsest grid that holds them."""
+        trits, scales, shape, group = self._weights.trits(name)
+        return Tensor(trits.reshape(shape), scales.reshape(-1, -(-shape[-1] // group[1])), group)
+
+
+class Model(Weights):
+    """A model that is loaded to decode. Threads may share it, and then take turns.
+
+    Args:
+        source: A checkpoint or a GGUF file.
+        absmean: Quantizes master weights, as in `convert`.
+        device: ``cpu`` or ``cuda``.
+        layout: How ternary weights are kept: ``auto``, ``two-bit`` or ``bitcos``.
+        kernel: One of the CPU kernels in `kernels.available`. The default is the fastest.
+        activations: What shares an int8 scale, ``token`` or 128. The default is as trained.
+        threads: The default is one for each core.
+
+    Attributes:
+        warnings: What opening the model turned up, as in a report.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        absmean: Absmean = None,
+        device: str = "cpu",
+        layout: str = "auto",
+        kernel: str | None = None,
+        activations: str | int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        rounding = None if activations is None else str(activations)
+        flags = {"device": device, "layout": layout, "kernel": kernel, "activations": rounding}
+        threads = count("threads", threads, least=1)
+        self._decoder = _native.Decoder(os.fspath(source), rule(absmean), flags, threads)
+        self.warnings: list[dict[str, str]] = json.loads(self._decoder.warnings())
+        super().__init__(source, absmean=absmean)
+
+    def encode(self, text: str, *, chat: bool = False) -> list[int]:
+        """The tokens of `text` or, with `chat`, of a request to answer it."""
+        return self._decoder.encode(text, chat)
+
+    def decode(self, tokens: ArrayLike) -> str:
+        """The text of `tokens`, without control tokens."""
+        return self._decoder.decode(_ids(tokens))
+
+    def logits(self, prompt: str | ArrayLike) -> NDArray[np.float32]:
+        """The logits after each token of a text or of token ids, as ``[tokens, vocabulary]``."""
+        tokens = self._tokens(prompt, chat=False)
+        return self._decoder.logits(tokens).reshape(len(tokens), -1)
+
+    def generate(
+        self,
+        prompt: str | ArrayLike,
+        max_tokens: int = 128,
+        *,
+        chat: bool = False,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> str:
+        """The text that follows a text or token ids.
+
+        Args:
+            prompt: What to continue.
+            max_tokens: The most to add, if no stop token or the end of the context comes first.
+            chat: Answers the text through the model's chat template.
+            temperature: Zero is greedy.
+            top_p: Samples only from the likeliest tokens that add up to this probability.
+            seed: Makes sampling repeatable.
+        """
+        max_tokens, seed = count("max_tokens", max_tokens), count("seed", seed)
+        tokens = self._tokens(prompt, chat)
+        return self._decoder.generate(tokens, max_tokens, temperature, top_p, seed)
+
+    def _tokens(self, prompt: str | ArrayLike, chat: bool) -> list[int]:
+        if isinstance(prompt, str):
+            return self.encode(prompt, chat=chat)
+        if chat:
+            raise refuse("`chat` needs a text, not token ids", "pass the message as a str")
+        return _ids(prompt)
+
+
+def _ids(tokens: ArrayLike) -> list[int]:
+    array = integers("tokens", tokens, np.uint32)
+    if array.ndim != 1:
+        raise refuse(f"the tokens have the shape {array.shape}", "pass one sequence of ids")
+    ids: list[int] = array.tolist()
+    return ids

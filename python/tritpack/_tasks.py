@@ -1,0 +1,162 @@
+"""The tasks of the command line. Each returns the report that `--json` prints."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tritpack import _native
+from tritpack._arguments import Absmean, Source, count, refuse, rule
+from tritpack._errors import VerificationError
+
+Report = dict[str, Any]
+
+
+def _report(text: str) -> Report:
+    return {"schema": 1, **json.loads(text)}
+
+
+def _write(
+    repack: bool,
+    source: Source,
+    *,
+    format: str | Sequence[str] | None,
+    absmean: Absmean,
+    threads: int | None,
+    **flags: Any,
+) -> Report:
+    if format is not None and flags["engine"] is not None:
+        raise refuse("both `format` and `engine` are given", "pass one of them")
+    flags["formats"] = format.split(",") if isinstance(format, str) else format
+    count("split_size", flags["split_size"])
+    threads = count("threads", threads, least=1)
+    report = _report(_native.convert(repack, os.fspath(source), rule(absmean), flags, threads))
+    for written in report["outputs"]:
+        for check in (written.get("verification") or {}).get("checks", []):
+            if check["status"] == "failed":
+                message = f"`{written['path']}` failed the {check['name']} check: {check['detail']}"
+                hint = "nothing was written; `report` has every check"
+                raise VerificationError("verification_failed", message, hint, report=report)
+    return report
+
+
+def convert(
+    source: Source,
+    output: Source = "",
+    *,
+    format: str | Sequence[str] | None = None,
+    engine: str | None = None,
+    absmean: Absmean = None,
+    embeddings: str = "keep",
+    fallback: str | None = None,
+    lossy: bool = False,
+    split_size: int | None = None,
+    zstd: bool = False,
+    dry_run: bool = False,
+    verify: bool = False,
+    force: bool = False,
+    threads: int | None = None,
+) -> Report:
+    """Writes a ternary checkpoint as GGUF, exactly or not at all.
+
+    Args:
+        source: The checkpoint.
+        output: A ``.gguf`` or ``.gguf.zst`` file, or a folder for ``<model>-<FORMAT>.gguf``. The
+            default is the current folder.
+        format: One or several of ``bitcos`` (the default), ``tq1_0``, ``iq2_bn``, ``tq2_0``,
+            ``q2_0``, ``iq1_bn``, ``i2_s`` and ``f16``.
+        engine: Instead of `format`, the smallest that ``llama.cpp``, ``ik_llama.cpp`` or
+            ``bitnet.cpp`` runs correctly.
+        absmean: Quantizes master weights by ``tensor`` (or True), ``tensor-bf16``, ``row`` or a
+            group size.
+        embeddings: The type of the embedding and head: ``keep``, ``f16``, ``q8_0`` or ``q6_k``.
+        fallback: The format for tensors that `format` cannot hold.
+        lossy: Merges the scales that the format has no room for.
+        split_size: The most bytes in one part.
+        zstd: Compresses the output.
+        dry_run: Writes nothing, and reports on every format.
+        verify: Decodes each output beside the source before it takes its name.
+        force: Replaces an existing output that differs.
+        threads: The default is one for each core.
+
+    Raises:
+        VerificationError: An output failed `verify`.
+    """
+    return _write(False, **locals())
+
+
+def pack(
+    source: Source,
+    output: Source = "",
+    *,
+    format: str | Sequence[str] | None = None,
+    engine: str | None = None,
+    absmean: Absmean = None,
+    embeddings: str = "keep",
+    fallback: str | None = None,
+    lossy: bool = False,
+    split_size: int | None = None,
+    zstd: bool = False,
+    dry_run: bool = False,
+    verify: bool = False,
+    force: bool = False,
+    threads: int | None = None,
+) -> Report:
+    """Writes a ternary GGUF in other formats. The options are those of `convert`."""
+    return _write(True, **locals())
+
+
+def inspect(
+    *sources: Source,
+    absmean: Absmean = None,
+    measure_zstd: bool = False,
+    html: Source | None = None,
+    threads: int | None = None,
+) -> Report:
+    """Counts the trits of each source, and says what they cost as stored and in every format.
+
+    Args:
+        sources: Checkpoints or GGUF files, of any architecture.
+        absmean: Audits what this rule would make of master weights, as in `convert`.
+        measure_zstd: Also finds each format's compressed size.
+        html: A file to write the page with charts to.
+        threads: The default is one for each core.
+
+    Raises:
+        Error: A source is unreadable or damaged. Its `report` has the other sources.
+    """
+    if not sources:
+        raise refuse("no source is given", "pass one or more")
+    paths, threads = [os.fspath(source) for source in sources], count("threads", threads, least=1)
+    text, page, error = _native.inspect(paths, rule(absmean), measure_zstd, bool(html), threads)
+    if html and page:
+        Path(html).write_text(page, encoding="utf-8")
+    if error:
+        error.report = _report(text)
+        raise error
+    return _report(text)
+
+
+def verify(
+    file: Source,
+    *,
+    against: Source | None = None,
+    text: str | None = None,
+    max_kl: float | None = None,
+    server: str | None = None,
+    threads: int | None = None,
+) -> Report:
+    """Checks a GGUF file and decodes it. The report's ``passed`` is the verdict.
+
+    Args:
+        file: The GGUF file.
+        against: A source to compare every weight, setting, token and the logits with.
+        text: The text to compare logits over, rather than a built-in one.
+        max_kl: The largest mean KL divergence that passes. The default is 0.02.
+        server: The address of a llama.cpp server that has the file loaded, to check as well.
+        threads: The default is one for each core.
+    """
+    source = None if against is None else os.fspath(against)
+    threads = count("threads", threads, least=1)
+    return _report(_native.verify(os.fspath(file), source, text, max_kl, server, threads))
