@@ -118,8 +118,7 @@ pub fn audit(
         (none_fits(&error.to_string()), verdict::PARTLY_DENSE.into())
     } else {
         let surveys: Vec<_> = readings.iter().map(|reading| reading.survey().cloned()).collect();
-        let plan = |format| FormatAudit::of(model, &surveys, format, measure_zstd, progress);
-        let formats = Format::ALL.iter().copied().map(plan).collect::<Result<Vec<_>>>()?;
+        let formats = formats::all(model, &surveys, measure_zstd, progress)?;
         let verdict = verdict::of(model, &formats);
         (formats, verdict)
     };

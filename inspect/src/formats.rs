@@ -1,5 +1,6 @@
 //! What a model would cost in each format. The sizes come from the plan that `convert` writes by.
 
+use rayon::prelude::*;
 use serde::{Serialize, Serializer};
 use tritpack_packer::{Engine, Format, Plan, PlanOptions};
 use tritpack_ternary::{ErrorKind, Model, Progress, Result, Survey};
@@ -32,7 +33,7 @@ pub struct FormatAudit {
 }
 
 impl FormatAudit {
-    pub(crate) fn of(
+    fn of(
         model: &Model,
         surveys: &[Option<Survey>],
         format: Format,
@@ -73,6 +74,20 @@ impl FormatAudit {
             engines: Vec::new(),
         }
     }
+}
+
+/// A model in every format.
+pub(crate) fn all(
+    model: &Model,
+    surveys: &[Option<Survey>],
+    measure_zstd: bool,
+    progress: &Progress,
+) -> Result<Vec<FormatAudit>> {
+    // Each plan holds a copy of the vocabulary, so only two are made at a time. Compression uses
+    // every thread by itself.
+    let in_turn = Format::ALL.len() / if measure_zstd { 1 } else { 2 };
+    let formats = Format::ALL.par_iter().with_min_len(in_turn);
+    formats.map(|&format| FormatAudit::of(model, surveys, format, measure_zstd, progress)).collect()
 }
 
 /// The format with the smallest file, and that file's size.

@@ -20,24 +20,25 @@ pub struct Counts {
 
 impl Counts {
     fn of(trits: &[i8]) -> Self {
+        // Bit 0 of a trit is set unless it is zero, and bit 1 if it is negative. Words of eight are
+        // summed as eight byte-wide counters, which are emptied before they can overflow. Unlike
+        // arrays of counters, such plain sums stay in vector registers.
+        const LOW_BITS: u64 = 0x0101_0101_0101_0101;
+        let (whole, rest) = bytemuck::cast_slice::<_, u8>(trits).as_chunks::<8>();
+        let mut last = [0; 8];
+        last[..rest.len()].copy_from_slice(rest);
         let (mut present, mut negative) = (0, 0);
         simd::dispatch(
             #[inline(always)]
             || {
-                // Byte-wide counters, emptied before they can overflow.
-                for trits in trits.chunks(255 * 64) {
-                    let (whole, rest) = trits.as_chunks::<64>();
-                    let (mut odd, mut below) = ([0_u8; 64], [0_u8; 64]);
-                    for trits in whole {
-                        for lane in 0..64 {
-                            odd[lane] += trits[lane] as u8 & 1;
-                            below[lane] += u8::from(trits[lane] < 0);
-                        }
+                for words in whole.chunks(224).chain([&[last][..]]) {
+                    let (mut odd, mut below) = (0_u64, 0_u64);
+                    for word in words.iter().map(|&bytes| u64::from_le_bytes(bytes)) {
+                        odd = odd.wrapping_add(word & LOW_BITS);
+                        below = below.wrapping_add(word >> 1 & LOW_BITS);
                     }
-                    present += odd.iter().map(|&n| u64::from(n)).sum::<u64>();
-                    negative += below.iter().map(|&n| u64::from(n)).sum::<u64>();
-                    present += rest.iter().filter(|&&trit| trit != 0).count() as u64;
-                    negative += rest.iter().filter(|&&trit| trit < 0).count() as u64;
+                    present += odd.to_le_bytes().map(u64::from).iter().sum::<u64>();
+                    negative += below.to_le_bytes().map(u64::from).iter().sum::<u64>();
                 }
             },
         );
