@@ -1,0 +1,53 @@
+//! The benchmarks run and report what they say. Their speeds are not tested.
+
+use crate::support::{Sandbox, testdata};
+
+#[test]
+fn decode_reports_its_keys_and_the_same_tokens_in_both_layouts() {
+    let (sandbox, source) = (Sandbox::new(), testdata("bitnet"));
+    let [two_bit, bitcos] = ["two-bit", "bitcos"]
+        .map(|layout| sandbox.json(["bench", "decode", &source, "--layout", layout]));
+    assert_eq!((&bitcos["layout"], &bitcos["checksum"]), (&"bitcos".into(), &two_bit["checksum"]));
+    assert!(bitcos["bytes_per_token"].as_u64() < two_bit["bytes_per_token"].as_u64());
+    assert!(tritpack::kernels::names().contains(&bitcos["kernel"].as_str().unwrap()));
+    for key in ["prefill_tokens_per_second", "decode_tokens_per_second", "read_bytes_per_second"] {
+        assert!(bitcos[key].as_f64().unwrap() > 0.0);
+    }
+}
+
+#[test]
+fn the_sweep_reads_two_minus_z_bits_a_weight_and_is_drawn() {
+    let sandbox = Sandbox::new();
+    let small = [
+        "--rows",
+        "256",
+        "--columns",
+        "2048",
+        "--zero-densities",
+        "0.25,0.75",
+        "--svg",
+        "chart.svg",
+    ];
+    for point in
+        sandbox.json([&["bench", "gemv"], &small[..]].concat())["points"].as_array().unwrap()
+    {
+        let bits = |layout: &str| point[layout]["bytes"].as_f64().unwrap() * 8.0 / (256.0 * 2048.0);
+        // A scale for each 128 weights costs 0.125, and starting signs on a byte 0.055.
+        assert!((bits("bitcos") - (2.18 - point["zero_density"].as_f64().unwrap())).abs() < 0.01);
+        assert_eq!(bits("two_bit"), 2.125);
+    }
+    let roofline = sandbox.json([&["bench", "roofline"], &small[..]].concat());
+    assert_eq!(roofline["points"].as_array().unwrap().len(), 4);
+    assert!(
+        std::fs::read_to_string(sandbox.path("chart.svg")).unwrap().contains("bitcos, predicted")
+    );
+}
+
+#[test]
+fn gemm_covers_every_cpu_kernel() {
+    let report = Sandbox::new().json(["bench", "gemm", "--sizes", "70"]);
+    let points = report["points"].as_array().unwrap();
+    for kernel in tritpack::kernels::names().into_iter().filter(|name| *name != "cuda") {
+        assert_eq!(points.iter().filter(|point| point["kernel"] == kernel).count(), 2);
+    }
+}
