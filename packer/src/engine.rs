@@ -11,6 +11,8 @@ use tritpack_ternary::{
     Architecture, Error, Family, Model, Multipliers, Result, RopeScaling, Segmenter, text,
 };
 
+use crate::Format;
+
 /// A program that runs GGUF files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -36,6 +38,12 @@ impl Engine {
         }
     }
 
+    /// Whether the engine has `format` at all, whatever the model.
+    #[doc(hidden)]
+    pub fn has_format(self, format: Format) -> bool {
+        format.layout().objection(self, usize::MAX).is_none()
+    }
+
     /// Whether the engine has the dense type with this id. The forks part ways after BF16.
     pub(crate) fn has_dense_type(self, id: u32) -> bool {
         match self {
@@ -43,6 +51,15 @@ impl Engine {
             Self::IkLlamaCpp => id != 40,
             Self::BitnetCpp => id <= 30,
         }
+    }
+
+    /// A doubt about a model that the engine is meant to run.
+    pub(crate) fn caveat(self, model: &Model) -> Option<&'static str> {
+        let family = model.architecture.as_ref().ok()?.family;
+        (self == Self::BitnetCpp && family == Family::BitNetB158).then_some(
+            "some builds of bitnet.cpp are reported to apply SiLU in place of this model's \
+             squared ReLU; `tritpack verify --server` checks yours",
+        )
     }
 
     /// Why the engine does not compute `model`, whatever its tensors' types.

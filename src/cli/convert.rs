@@ -140,17 +140,18 @@ impl Flags {
 fn detected(source: &Detected) -> String {
     let Detected { name, storage, rule, weight_count, .. } = source;
     let architecture = source.architecture.as_deref().unwrap_or("not understood");
-    let grids = source.scale_grids.iter().map(|(grid, tensors)| match source.scale_grids.len() {
-        1 => format!("per {grid}"),
-        _ => format!("per {grid} ({tensors} tensors)"),
+    let tensors: usize = source.scale_grids.values().sum();
+    let grids = source.scale_grids.iter().map(|(grid, &count)| {
+        let share =
+            if count < tensors { format!(" ({count} of {tensors})") } else { String::new() };
+        format!("per {grid}{share}")
     });
+    let zeros = percent(source.zero_density);
     let rows = [
         ["model".into(), format!("{name} ({architecture})")],
-        ["storage".into(), format!("{storage}; trits {rule}; a scale {}", list(grids, "and"))],
-        [
-            "weights".into(),
-            format!("{weight_count} ternary, {} zeros", percent(source.zero_density)),
-        ],
+        ["storage".into(), format!("{storage} (rule: {rule})")],
+        ["weights".into(), format!("{weight_count} ternary in {tensors} tensors, {zeros} zeros")],
+        ["scales".into(), list(grids, "and")],
     ];
     table(rows.map(Vec::from), 0..0)
 }

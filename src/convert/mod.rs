@@ -6,7 +6,6 @@ mod report;
 use std::collections::{BTreeMap, HashSet};
 
 pub use options::{ConvertOptions, Embeddings};
-use rayon::prelude::*;
 pub use report::{Conversion, Detected, FormatPlan, Output};
 use tritpack_packer::{Destination, Plan};
 use tritpack_ternary::{Change, Model, Survey, text};
@@ -150,15 +149,16 @@ fn plan(
     options: &ConvertOptions,
     progress: &Progress,
 ) -> Result<Plans> {
-    let formats = match &options.target {
-        Target::Formats(formats) if !options.dry_run => formats,
-        _ => Format::ALL,
+    let is_considered = |format: &&Format| match &options.target {
+        _ if options.dry_run => true,
+        Target::Formats(formats) => formats.contains(format),
+        Target::Engine(engine) => engine.has_format(**format),
     };
     let plan = |&format| match Plan::new(model, surveys, format, &options.plan, progress) {
         Err(error) if error.kind() != ErrorKind::Refused => Err(error),
         plan => Ok((format, plan)),
     };
-    formats.par_iter().map(plan).collect()
+    Format::ALL.iter().filter(is_considered).map(plan).collect()
 }
 
 /// The plan of each file that is asked for.

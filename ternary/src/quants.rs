@@ -7,7 +7,7 @@ use std::array::from_fn;
 use half::f16;
 
 use crate::encoding::widen_f16;
-use crate::{Encoding, Error, Result};
+use crate::{Encoding, Error, Result, simd};
 
 /// Sixteen values of any of these types: each is `code * scale - offset`.
 #[derive(Clone, Copy, Debug)]
@@ -63,39 +63,64 @@ fn q8_0_group(block: &[u8], g: usize) -> Group {
 }
 
 /// The value of largest magnitude, with its sign.
+#[inline(always)]
 fn extreme(values: &[f32]) -> f32 {
-    values.iter().fold(0.0, |best: f32, &v| if v.abs() > best.abs() { v } else { best })
+    // With the sign moved to the low end, the bits order as the magnitudes do.
+    let largest = values.iter().fold(0, |max: u32, value| max.max(value.to_bits().rotate_left(1)));
+    f32::from_bits(largest.rotate_right(1))
 }
 
+#[inline(always)]
 fn reciprocal(value: f32) -> f32 {
     if value == 0.0 { 0.0 } else { 1.0 / value }
 }
 
-fn encode_q8_0(values: &[f32; 32], out: &mut Vec<u8>) {
-    let scale = extreme(values).abs() / 127.0;
-    out.extend(f16::from_f32(scale).to_le_bytes());
-    out.extend(values.map(|value| (value * reciprocal(scale)).round() as i8 as u8));
+/// The nearest integer from `-limit` to `limit - 1`, in two's complement. Unlike a cast, adding
+/// 1.5 x 2^23 to leave it in the low bits vectorizes.
+#[inline(always)]
+fn nearest(value: f32, limit: f32) -> u8 {
+    (value.round().clamp(-limit, limit - 1.0) + 12_582_912.0).to_bits() as u8
 }
 
-fn encode_q6_k(values: &[f32; 256], out: &mut Vec<u8>) {
+#[inline(always)]
+fn encode_q8_0(values: &[f32; 32]) -> [u8; 34] {
+    let scale = extreme(values).abs() / 127.0;
+    let (mut block, inverse) = ([0; 34], reciprocal(scale));
+    block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+    for (code, value) in block[2..].iter_mut().zip(values) {
+        *code = nearest(value * inverse, 128.0);
+    }
+    block
+}
+
+#[inline(always)]
+fn encode_q6_k(values: &[f32; 256]) -> [u8; 210] {
     let groups = values.as_chunks::<16>().0;
     // Codes run from -32 to 31, so the extreme value goes to the longer, negative side.
-    let wanted: [f32; 16] = from_fn(|g| extreme(&groups[g]) / -32.0);
+    let mut wanted = [0.0; 16];
+    for (wanted, values) in wanted.iter_mut().zip(groups) {
+        *wanted = extreme(values) / -32.0;
+    }
     let unit = f16::from_f32(extreme(&wanted) / -128.0);
     let mut block = [0; 210];
     block[208..].copy_from_slice(&unit.to_le_bytes());
+    let unit = unit.to_f32();
     for (g, values) in groups.iter().enumerate() {
-        let scale = (wanted[g] * reciprocal(unit.to_f32())).round() as i8;
-        let inverse = reciprocal(unit.to_f32() * f32::from(scale));
+        block[192 + g] = nearest(wanted[g] * reciprocal(unit), 128.0);
+        let inverse = reciprocal(unit * f32::from(block[192 + g] as i8));
+        let mut codes = [0; 16];
+        for (code, value) in codes.iter_mut().zip(values) {
+            *code = nearest(value * inverse, 32.0).wrapping_add(32);
+        }
         let ((low, low_shift), (high, high_shift)) = q6_k_places(g);
-        block[192 + g] = scale as u8;
-        for (i, value) in values.iter().enumerate() {
-            let code = ((value * inverse).round().clamp(-32.0, 31.0) + 32.0) as u8;
-            block[low + i] |= (code & 15) << low_shift;
-            block[high + i] |= code >> 4 << high_shift;
+        for (byte, code) in block[low..low + 16].iter_mut().zip(codes) {
+            *byte |= (code & 15) << low_shift;
+        }
+        for (byte, code) in block[high..high + 16].iter_mut().zip(codes) {
+            *byte |= code >> 4 << high_shift;
         }
     }
-    out.extend(block);
+    block
 }
 
 impl Encoding {
@@ -121,11 +146,23 @@ impl Encoding {
 
     /// Appends whole blocks of `values`, as a float type, Q8_0 or Q6_K.
     pub fn encode(self, values: &[f32], out: &mut Vec<u8>) {
-        match (self, self.float()) {
-            (_, Some(float)) => float.encode(values, out),
-            (Self::Q8_0, _) => values.as_chunks().0.iter().for_each(|v| encode_q8_0(v, out)),
-            (Self::Q6_K, _) => values.as_chunks().0.iter().for_each(|v| encode_q6_k(v, out)),
-            _ => unreachable!("{} is never written", self.name),
+        if let Some(float) = self.float() {
+            return float.encode(values, out);
         }
+        assert!(matches!(self, Self::Q8_0 | Self::Q6_K), "{} is never written", self.name);
+        simd::dispatch(
+            #[inline(always)]
+            || {
+                if self == Self::Q8_0 {
+                    for values in values.as_chunks().0 {
+                        out.extend_from_slice(&encode_q8_0(values));
+                    }
+                } else {
+                    for values in values.as_chunks().0 {
+                        out.extend_from_slice(&encode_q6_k(values));
+                    }
+                }
+            },
+        );
     }
 }

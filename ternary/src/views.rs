@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::{
     Band, Cost, Data, Dense, DenseRows, Encoding, Error, Progress, Result, Shape, Span, Tensor,
-    TritRows,
+    TritRows, simd,
 };
 
 /// Rows of other tensors in a new order: `pieces` cuts a range of ours into ranges of theirs.
@@ -158,23 +158,40 @@ struct Rescaled<F> {
     scale: F,
 }
 
-impl<F: Fn(&[f32]) -> f32 + Send + Sync> TritRows for Rescaled<F> {
+impl<F: Fn(Magnitudes) -> f32 + Send + Sync> TritRows for Rescaled<F> {
     fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
-        let (mut source, mut values) = (Band::new(band.columns()), vec![0.0; band.columns()]);
+        let mut source = Band::new(band.columns());
         self.rows.read(rows, &mut source)?;
         band.blemishes.merge(source.blemishes);
         (0..source.rows()).try_for_each(|row| {
-            source.values(row, &mut values);
-            let scales: Vec<f32> = values.chunks(self.width).map(&self.scale).collect();
+            let groups = magnitudes(&source, row, self.width).into_iter();
+            let scales: Vec<f32> = groups.map(&self.scale).collect();
             band.open_row().copy_from_slice(source.row(row));
             band.close_row(self.width, &scales)
         })
     }
 }
 
-/// The sum of the magnitudes, and how many are not zero.
-fn magnitudes(values: &[f32]) -> (f64, u64) {
-    values.iter().fold((0.0, 0), |(sum, n), v| (sum + f64::from(v.abs()), n + u64::from(*v != 0.0)))
+/// The sum of some weights' magnitudes, and how many are not zero.
+type Magnitudes = (f64, u64);
+
+/// Of each `width` columns of a row.
+fn magnitudes(band: &Band, row: usize, width: usize) -> Vec<Magnitudes> {
+    let (trits, mut groups) = (band.row(row), vec![(0.0, 0); band.columns().div_ceil(width)]);
+    simd::dispatch(
+        #[inline(always)]
+        || {
+            for run in band.runs(row) {
+                for (group, columns) in blocks(run.first as usize..run.last as usize + 1, width) {
+                    let trits = trits[group * width..][columns].iter();
+                    let count: u32 = trits.map(|&trit| u32::from(trit as u8 & 1)).sum();
+                    groups[group].0 += f64::from(run.scale) * f64::from(count);
+                    groups[group].1 += u64::from(count);
+                }
+            }
+        },
+    );
+    groups
 }
 
 /// A ternary tensor with one scale for each `span`: the mean magnitude of its non-zero weights,
@@ -182,23 +199,21 @@ fn magnitudes(values: &[f32]) -> (f64, u64) {
 pub fn merge_scales(tensor: &Tensor, span: Span, progress: &Progress) -> Result<Tensor> {
     let Data::Ternary(rows) = &tensor.data else { return Ok(tensor.clone()) };
     let (rows, columns) = (rows.clone(), tensor.shape.columns());
-    let mean = |(sum, count): (f64, u64)| (sum / count.max(1) as f64) as f32;
+    let mean = |(sum, count): Magnitudes| (sum / count.max(1) as f64) as f32;
     let merged: Arc<dyn TritRows> = match span {
         Span::Columns(width) => {
-            let scale = move |values: &[f32]| mean(magnitudes(values));
-            Arc::new(Rescaled { rows, width: width.clamp(1, columns), scale })
+            Arc::new(Rescaled { rows, width: width.clamp(1, columns), scale: mean })
         }
         Span::Tensor => {
-            let (mut values, mut total) = (vec![0.0; columns], (0.0, 0));
+            let mut total = (0.0, 0);
             tensor.for_bands(0..tensor.shape.rows(), |_, band| {
-                for row in 0..band.rows() {
-                    band.values(row, &mut values);
-                    let (sum, count) = magnitudes(&values);
+                for (sum, count) in (0..band.rows()).flat_map(|row| magnitudes(band, row, columns))
+                {
                     total = (total.0 + sum, total.1 + count);
                 }
                 progress.advance(0)
             })?;
-            Arc::new(Rescaled { rows, width: columns, scale: move |_: &[f32]| mean(total) })
+            Arc::new(Rescaled { rows, width: columns, scale: move |_| mean(total) })
         }
     };
     Ok(tensor.with_data(Data::Ternary(merged)))
@@ -221,17 +236,35 @@ pub fn multiply(tensor: &Tensor, factor: f32) -> Tensor {
     tensor.with_data(Data::Ternary(Arc::new(Multiplied(rows.clone(), factor))))
 }
 
+/// Thirty-two strided sums, added up in order.
+fn sum_of_squares(values: &[f32]) -> f64 {
+    simd::dispatch(
+        #[inline(always)]
+        || {
+            let square = |value: f32| f64::from(value) * f64::from(value);
+            let (mut lanes, (whole, rest)) = ([0.0; 32], values.as_chunks::<32>());
+            for values in whole {
+                for lane in 0..32 {
+                    lanes[lane] += square(values[lane]);
+                }
+            }
+            lanes.into_iter().chain(rest.iter().copied().map(square)).sum()
+        },
+    )
+}
+
 /// The root mean square of the change from `before` to `after`, relative to that of `before`.
 pub fn relative_error(before: &Tensor, after: &Tensor, progress: &Progress) -> Result<f64> {
     let (columns, mut change, mut size) = (before.shape.columns(), 0.0, 0.0);
+    let (mut old, mut new) = (Vec::new(), Vec::new());
     for rows in crate::bands(0..before.shape.rows(), columns) {
-        let (mut old, mut new) = (vec![0.0; rows.len() * columns], vec![0.0; rows.len() * columns]);
+        old.resize(rows.len() * columns, 0.0);
+        new.resize(old.len(), 0.0);
         before.read_values(rows.clone(), &mut old)?;
         after.read_values(rows, &mut new)?;
-        for (&old, &new) in old.iter().zip(&new) {
-            change += f64::from(new - old).powi(2);
-            size += f64::from(old).powi(2);
-        }
+        size += sum_of_squares(&old);
+        new.iter_mut().zip(&old).for_each(|(new, old)| *new -= old);
+        change += sum_of_squares(&new);
         progress.advance(old.len() as u64)?;
     }
     Ok(if change == 0.0 { 0.0 } else { (change / size).sqrt() })

@@ -1,7 +1,11 @@
 """Makes the GGUF files in this folder with other people's programs only.
 
 llama.cpp's converter writes a stand-in as floats, and each format's own quantizer packs that.
-`dense.json` holds what gguf-py makes of the first rows of their embeddings and heads.
+`dense.json` holds what gguf-py makes of the first rows of their embeddings and heads, and
+`perplexity.json` what transformers makes of `ruth.txt` (Ruth 1, King James Version).
+
+The committed files are from llama.cpp's converter at f5e6915c, its quantizer of release b9222,
+ik_llama.cpp's at 8337e4cd, and transformers 5.17.0.
 
 Usage: make.py LLAMA_CPP_SOURCE LLAMA_CPP_BINARIES IK_LLAMA_CPP_BINARIES
 """
@@ -13,6 +17,8 @@ import tempfile
 from pathlib import Path
 
 import gguf
+import torch
+import transformers
 
 HERE = Path(__file__).resolve().parent
 
@@ -26,7 +32,9 @@ runpy.run_path(sys.argv.pop(1) + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 
 
-def quantize(source: Path, binaries: Path, model: str, kind: str, embedding: str, head: str) -> Path:
+def quantize(
+    source: Path, binaries: Path, model: str, kind: str, embedding: str, head: str
+) -> Path:
     output = HERE / f"{model}-{kind}.gguf"
     with tempfile.TemporaryDirectory() as folder:
         floats = Path(folder) / "floats.gguf"
@@ -49,6 +57,22 @@ def dense_rows(file: Path, name: str) -> dict[str, object]:
     }
 
 
+@torch.no_grad()
+def perplexity(model: str, context: int = 128) -> float:
+    """As llama-perplexity counts it: over the second half of each window, behind a fresh BOS."""
+    folder = HERE.parent / model
+    words = transformers.AutoTokenizer.from_pretrained(folder)
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    torch.nn.Module.float(network)
+    ids = torch.tensor(words.encode((HERE / "ruth.txt").read_text().removesuffix("\n")))
+    windows = ids.unfold(0, context, context).clone()
+    if ids[0] == words.bos_token_id:
+        windows[:, 0] = ids[0]
+    logits = network(windows).logits[:, context // 2 : -1]
+    loss = torch.nn.functional.cross_entropy(logits.mT, windows[:, context // 2 + 1 :])
+    return float(loss.exp())
+
+
 def main() -> None:
     source, llama, ik = map(Path, sys.argv[1:])
     tq1 = quantize(source, llama, "falcon3", "TQ1_0", "q4_K", "q6_K")
@@ -57,6 +81,9 @@ def main() -> None:
         quantize(source, ik, "paretoq", kind, "f16", "f16")
     rows = [(tq1, "token_embd.weight"), (tq1, "output.weight"), (tq2, "token_embd.weight")]
     (HERE / "dense.json").write_text(json.dumps([dense_rows(*row) for row in rows], indent=0))
+    torch.compiler.set_stance("force_eager")
+    perplexities = {model: perplexity(model) for model in ["bitnet", "falcon3", "llama3"]}
+    (HERE / "perplexity.json").write_text(json.dumps(perplexities) + "\n")
 
 
 if __name__ == "__main__":

@@ -26,58 +26,73 @@ pub(super) enum Scale {
 
 const TRAILER_BYTES: u64 = 32;
 
+/// A block of `W` weights in `B` bytes of codes. Implementations are `#[inline(always)]`, so that
+/// they are compiled for each instruction set.
+pub(super) trait Unpack<const W: usize, const B: usize> {
+    fn unpack(bytes: [u8; B], trits: &mut [i8; W]);
+}
+
+/// The inverse of [`Unpack`].
+pub(super) trait Pack<const W: usize, const B: usize>: Unpack<W, B> {
+    fn pack(trits: &[i8; W]) -> [u8; B];
+}
+
 /// A type that can be read.
 pub(crate) struct Blocks {
-    pub(super) label: Label,
+    label: Label,
     /// Weights in a block.
-    pub(super) weights: usize,
+    weights: usize,
     /// Bytes of codes in a block.
-    pub(super) code_bytes: usize,
-    pub(super) scale: Scale,
-    /// [`unpack_row`] for the type's block.
-    pub(super) unpack: fn(&[u8], usize, &mut [i8]) -> Result<()>,
+    code_bytes: usize,
+    scale: Scale,
+    unpack: fn(&[u8], usize, &mut [i8]) -> Result<()>,
 }
 
 /// A type that can be written too.
 pub(crate) struct Writable {
     pub(super) blocks: Blocks,
-    /// [`pack_row`] for the type's block.
-    pub(super) pack: fn(&[i8], &mut [u8], usize),
+    pack: fn(&[i8], &mut [u8], usize),
     /// The engine that has the type.
-    pub(super) engine: Engine,
+    engine: Engine,
+}
+
+impl Writable {
+    pub(super) const fn new<C: Pack<W, B>, const W: usize, const B: usize>(
+        label: Label,
+        scale: Scale,
+        engine: Engine,
+    ) -> Self {
+        Self { blocks: Blocks::new::<C, W, B>(label, scale), pack: pack_row::<C, W, B>, engine }
+    }
 }
 
 /// Packs a row into blocks of codes that start `stride` bytes apart.
-#[inline(always)]
-pub(super) fn pack_row<const W: usize, const B: usize>(
+fn pack_row<C: Pack<W, B>, const W: usize, const B: usize>(
     trits: &[i8],
     codes: &mut [u8],
     stride: usize,
-    pack: impl Fn(&[i8; W]) -> [u8; B],
 ) {
     simd::dispatch(
         #[inline(always)]
         || {
             for (trits, codes) in trits.as_chunks().0.iter().zip(codes.chunks_mut(stride)) {
-                codes[..B].copy_from_slice(&pack(trits));
+                codes[..B].copy_from_slice(&C::pack(trits));
             }
         },
     );
 }
 
 /// The inverse of [`pack_row`].
-#[inline(always)]
-pub(super) fn unpack_row<const W: usize, const B: usize>(
+pub(super) fn unpack_row<C: Unpack<W, B>, const W: usize, const B: usize>(
     codes: &[u8],
     stride: usize,
     trits: &mut [i8],
-    unpack: impl Fn([u8; B], &mut [i8; W]),
 ) -> Result<()> {
     let largest = simd::dispatch(
         #[inline(always)]
         || {
             for (trits, codes) in trits.as_chunks_mut().0.iter_mut().zip(codes.chunks(stride)) {
-                unpack(*codes.first_chunk().expect("rows hold whole blocks"), trits);
+                C::unpack(*codes.first_chunk().expect("rows hold whole blocks"), trits);
             }
             trits.iter().fold(0, |largest, &trit| trit.max(largest))
         },
@@ -93,6 +108,13 @@ pub(super) fn unpack_row<const W: usize, const B: usize>(
 }
 
 impl Blocks {
+    pub(super) const fn new<C: Unpack<W, B>, const W: usize, const B: usize>(
+        label: Label,
+        scale: Scale,
+    ) -> Self {
+        Self { label, weights: W, code_bytes: B, scale, unpack: unpack_row::<C, W, B> }
+    }
+
     fn float(&self) -> Float {
         match self.scale {
             Scale::BeforeBlock | Scale::AfterBlock => Float::F16,

@@ -4,8 +4,15 @@
 //! are inlined. Two-bit code 3 comes out as the trit 2, which the caller refuses.
 
 #[inline(always)]
-pub(super) fn code(trit: i8) -> u8 {
+fn code(trit: i8) -> u8 {
     (trit as u8).wrapping_add(1)
+}
+
+/// The codes of the trits in a word's bytes. Two's complement leaves 3, 0 and 1 in their low bits.
+#[inline(always)]
+pub(super) fn codes(trits: u64) -> u64 {
+    const ONES: u64 = u64::MAX / 255;
+    ((trits & (3 * ONES)) + ONES) & (3 * ONES)
 }
 
 #[inline(always)]
@@ -44,10 +51,9 @@ pub(super) fn unpack_strided<const N: usize>(bytes: [u8; N], order: Order, trits
 pub(super) fn pack_adjacent<const N: usize>(trits: &[i8]) -> [u8; N] {
     let mut bytes = [0; N];
     for (byte, &four) in bytes.iter_mut().zip(trits.as_chunks::<4>().0) {
-        // Two's complement leaves 3, 0 and 1 in the low bits. The product gathers the four
-        // codes in its top byte, and no two of its terms overlap.
-        let low_bits = u32::from_le_bytes(bytemuck::cast(four)) & 0x0303_0303;
-        *byte = (((low_bits + 0x0101_0101) & 0x0303_0303).wrapping_mul(0x0104_1040) >> 24) as u8;
+        // The product gathers the four codes in its top byte, and no two of its terms overlap.
+        let codes = codes(u32::from_le_bytes(bytemuck::cast(four)).into()) as u32;
+        *byte = (codes.wrapping_mul(0x0104_1040) >> 24) as u8;
     }
     bytes
 }
@@ -64,9 +70,9 @@ pub(super) fn unpack_adjacent<const N: usize>(bytes: [u8; N], trits: &mut [i8]) 
 
 /// A five-digit base-3 number as a fraction of 256, rounded up, so that no division reads it.
 #[inline(always)]
-pub(super) fn fraction(value: u8) -> u8 {
+pub(super) const fn fraction(value: u8) -> u8 {
     // This equals `ceil(256 value / 243)` for every value below 243, and stays within 16 bits.
-    value + (u16::from(value) * 13).div_ceil(243) as u8
+    value + (value as u16 * 13).div_ceil(243) as u8
 }
 
 /// The leading digit of a [`fraction`], as a trit. Multiplying by 3 brings up the next.

@@ -5,28 +5,28 @@
 //! weights differently under the same id, and nothing in a file tells the two apart.
 
 use super::Label;
-use super::blocks::{Blocks, Scale, Writable, pack_row, unpack_row};
+use super::blocks::{Pack, Scale, Unpack, Writable};
 use super::codes::{HIGH_FIRST, pack_strided, unpack_strided};
 use crate::Engine;
 
-pub(crate) static I2_S: Writable = Writable {
-    blocks: Blocks {
-        label: Label { name: "I2_S", id: 36, file_types: &[40] },
-        weights: 128,
-        code_bytes: 32,
-        scale: Scale::AfterTensor,
-        unpack: |codes, stride, trits| unpack_row(codes, stride, trits, unpack),
-    },
-    pack: |trits, codes, stride| pack_row(trits, codes, stride, pack),
-    engine: Engine::BitnetCpp,
-};
+pub(crate) static I2_S: Writable = Writable::new::<Block, 128, 32>(
+    Label { name: "I2_S", id: 36, file_types: &[40] },
+    Scale::AfterTensor,
+    Engine::BitnetCpp,
+);
 
-#[inline(always)]
-fn pack(trits: &[i8; 128]) -> [u8; 32] {
-    pack_strided(trits, HIGH_FIRST)
+struct Block;
+
+impl Pack<128, 32> for Block {
+    #[inline(always)]
+    fn pack(trits: &[i8; 128]) -> [u8; 32] {
+        pack_strided(trits, HIGH_FIRST)
+    }
 }
 
-#[inline(always)]
-fn unpack(bytes: [u8; 32], trits: &mut [i8; 128]) {
-    unpack_strided(bytes, HIGH_FIRST, trits);
+impl Unpack<128, 32> for Block {
+    #[inline(always)]
+    fn unpack(bytes: [u8; 32], trits: &mut [i8; 128]) {
+        unpack_strided(bytes, HIGH_FIRST, trits);
+    }
 }

@@ -7,21 +7,17 @@
 use tritpack_ternary::Float;
 
 use super::Label;
-use super::blocks::{Blocks, Scale, Writable, pack_row, unpack_row};
-use super::codes::{code, fraction, leading_trit};
+use super::blocks::{Pack, Scale, Unpack, Writable};
+use super::codes::{codes, fraction, leading_trit};
 use crate::Engine;
 
-pub(crate) static IQ1_BN: Writable = Writable {
-    blocks: Blocks {
-        label: Label { name: "IQ1_BN", id: 134, file_types: &[136] },
-        weights: 64,
-        code_bytes: 13,
-        scale: Scale::BeforeRow(Float::F16),
-        unpack: |codes, stride, trits| unpack_row(codes, stride, trits, unpack),
-    },
-    pack: |trits, codes, stride| pack_row(trits, codes, stride, pack),
-    engine: Engine::IkLlamaCpp,
-};
+pub(crate) static IQ1_BN: Writable = Writable::new::<Block, 64, 13>(
+    Label { name: "IQ1_BN", id: 134, file_types: &[136] },
+    Scale::BeforeRow(Float::F16),
+    Engine::IkLlamaCpp,
+);
+
+struct Block;
 
 /// The five trits of each byte, as the low bytes of a word.
 static TRITS: [u64; 256] = {
@@ -35,29 +31,48 @@ static TRITS: [u64; 256] = {
     table
 };
 
-#[inline(always)]
-fn pack(trits: &[i8; 64]) -> [u8; 13] {
-    // Byte 4 of the product is the sum of five codes times 1, 3, 9, 27 and 81. No byte carries.
-    let value = |codes: u128| ((codes as u64).wrapping_mul(0x01_03_09_1b_51) >> 32) as u8;
-    let (mut values, mut last) = ([0; 16], 0);
-    for (g, trits) in trits.as_chunks::<16>().0.iter().enumerate() {
-        let codes = u128::from_le_bytes(trits.map(code));
-        for k in 0..3 {
-            values[3 * g + k] = value(codes >> (40 * k));
-        }
-        last |= codes >> 120 << (8 * g);
+/// The byte of each five-digit number.
+static BYTES: [u8; 256] = {
+    let (mut table, mut value) = ([0; 256], 0);
+    while value < 243 {
+        table[value as usize] = fraction(value);
+        value += 1;
     }
-    values[12] = value(last);
-    let bytes = values.map(fraction);
-    std::array::from_fn(|b| bytes[b])
+    table
+};
+
+impl Pack<64, 13> for Block {
+    /// Neighbours in a byte defeat the vectorizer, so this type is packed a word at a time.
+    #[inline(always)]
+    fn pack(trits: &[i8; 64]) -> [u8; 13] {
+        let raw: &[u8] = bytemuck::cast_slice(trits);
+        let word =
+            |first: usize| bytemuck::pod_read_unaligned::<u64>(&raw[first..first + 8]).to_le();
+        // Byte 4 of the product is the sum of five codes times 1, 3, 9, 27 and 81. No byte carries.
+        let byte =
+            |five| BYTES[usize::from((codes(five).wrapping_mul(0x01_03_09_1b_51) >> 32) as u8)];
+        // The fifth digit of the last byte is 0, which is the trit -1.
+        let (mut bytes, mut last) = ([0; 13], 0xff << 32);
+        for g in 0..4 {
+            let end = word(16 * g + 8);
+            bytes[3 * g] = byte(word(16 * g));
+            bytes[3 * g + 1] = byte(word(16 * g + 5));
+            bytes[3 * g + 2] = byte(end >> 16);
+            last |= end >> 56 << (8 * g);
+        }
+        bytes[12] = byte(last);
+        bytes
+    }
 }
 
-#[inline(always)]
-fn unpack(bytes: [u8; 13], trits: &mut [i8; 64]) {
-    let five = |b: usize| u128::from(TRITS[usize::from(bytes[b])]);
-    for (g, trits) in trits.as_chunks_mut::<16>().0.iter_mut().enumerate() {
-        let last = five(12) >> (8 * g) << 120;
-        let sixteen = five(3 * g) | five(3 * g + 1) << 40 | five(3 * g + 2) << 80 | last;
-        *trits = bytemuck::cast(sixteen.to_le_bytes());
+impl Unpack<64, 13> for Block {
+    #[inline(always)]
+    fn unpack(bytes: [u8; 13], trits: &mut [i8; 64]) {
+        let five = |b: usize| u128::from(TRITS[usize::from(bytes[b])]);
+        for (g, trits) in trits.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+            let last = five(12) >> (8 * g) << 120;
+            let sixteen = five(3 * g) | five(3 * g + 1) << 40 | five(3 * g + 2) << 80 | last;
+            *trits = bytemuck::cast(sixteen.to_le_bytes());
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tritpack_ternary::{Band, Cost, Extent, Result, Shape, Ternary, TritRows};
 
-use super::blocks::unpack_row;
+use super::blocks::{Unpack, unpack_row};
 use super::codes::{LOW_FIRST, unpack_strided};
 use super::iq2_bn::IQ2_BN;
 use super::{Label, Packed};
@@ -39,7 +39,7 @@ impl TritRows for Reader {
         let columns = band.columns();
         self.0.for_rows(rows.start / 4..rows.end.div_ceil(4), 16 + columns, |four, bytes| {
             for r in (0..4).filter(|r| rows.contains(&(4 * four + r))) {
-                unpack_row(&bytes[16 + 4 * r..], 16, band.open_row(), unpack)?;
+                unpack_row::<Iq2BnR4, 16, 4>(&bytes[16 + 4 * r..], 16, band.open_row())?;
                 band.close_row(columns, &[f32::from_le_bytes(bytes.as_chunks().0[r])])?;
             }
             Ok(())
@@ -47,7 +47,9 @@ impl TritRows for Reader {
     }
 }
 
-#[inline(always)]
-fn unpack(bytes: [u8; 4], trits: &mut [i8; 16]) {
-    unpack_strided(bytes, LOW_FIRST, trits);
+impl Unpack<16, 4> for Iq2BnR4 {
+    #[inline(always)]
+    fn unpack(bytes: [u8; 4], trits: &mut [i8; 16]) {
+        unpack_strided(bytes, LOW_FIRST, trits);
+    }
 }

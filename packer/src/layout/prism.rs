@@ -5,41 +5,40 @@
 //! 40 and 8 weights, and an F16 scale follows.
 
 use super::Label;
-use super::blocks::{Blocks, Scale, unpack_row};
+use super::blocks::{Blocks, Scale, Unpack};
 use super::codes::{unpack_adjacent, unpack_base3};
 
-pub(super) static PQ2_0: Blocks =
-    two_bit(Label { name: "PQ2_0", id: 142, file_types: &[141, 142] });
+pub(super) static PQ2_0: Blocks = Blocks::new::<TwoBit, 128, 32>(
+    Label { name: "PQ2_0", id: 142, file_types: &[141, 142] },
+    Scale::BeforeBlock,
+);
 
-pub(super) static Q2_0_G128: Blocks =
-    two_bit(Label { name: "Q2_0_G128", id: 42, file_types: &[41] });
+pub(super) static Q2_0_G128: Blocks = Blocks::new::<TwoBit, 128, 32>(
+    Label { name: "Q2_0_G128", id: 42, file_types: &[41] },
+    Scale::BeforeBlock,
+);
 
-pub(super) static PTQ1_0: Blocks = Blocks {
-    label: Label { name: "PTQ1_0", id: 143, file_types: &[143] },
-    weights: 128,
-    code_bytes: 26,
-    scale: Scale::AfterBlock,
-    unpack: |codes, stride, trits| unpack_row(codes, stride, trits, unpack_five_per_byte),
-};
+pub(super) static PTQ1_0: Blocks = Blocks::new::<Base3, 128, 26>(
+    Label { name: "PTQ1_0", id: 143, file_types: &[143] },
+    Scale::AfterBlock,
+);
 
-const fn two_bit(label: Label) -> Blocks {
-    Blocks {
-        label,
-        weights: 128,
-        code_bytes: 32,
-        scale: Scale::BeforeBlock,
-        unpack: |codes, stride, trits| unpack_row(codes, stride, trits, unpack_four_per_byte),
+struct TwoBit;
+
+impl Unpack<128, 32> for TwoBit {
+    #[inline(always)]
+    fn unpack(bytes: [u8; 32], trits: &mut [i8; 128]) {
+        unpack_adjacent(bytes, trits);
     }
 }
 
-#[inline(always)]
-fn unpack_four_per_byte(bytes: [u8; 32], trits: &mut [i8; 128]) {
-    unpack_adjacent(bytes, trits);
-}
+struct Base3;
 
-#[inline(always)]
-fn unpack_five_per_byte(bytes: [u8; 26], trits: &mut [i8; 128]) {
-    unpack_base3::<16, 5>(&bytes[..16], &mut trits[..80]);
-    unpack_base3::<8, 5>(&bytes[16..24], &mut trits[80..120]);
-    unpack_base3::<2, 4>(&bytes[24..], &mut trits[120..]);
+impl Unpack<128, 26> for Base3 {
+    #[inline(always)]
+    fn unpack(bytes: [u8; 26], trits: &mut [i8; 128]) {
+        unpack_base3::<16, 5>(&bytes[..16], &mut trits[..80]);
+        unpack_base3::<8, 5>(&bytes[16..24], &mut trits[80..120]);
+        unpack_base3::<2, 4>(&bytes[24..], &mut trits[120..]);
+    }
 }

@@ -4,19 +4,20 @@
 //! only read.
 
 use super::Label;
-use super::blocks::{Blocks, Scale, unpack_row};
+use super::blocks::{Blocks, Scale, Unpack};
 
-pub(super) static Q1_0: Blocks = Blocks {
-    label: Label { name: "Q1_0", id: 41, file_types: &[40, 41] },
-    weights: 128,
-    code_bytes: 16,
-    scale: Scale::BeforeBlock,
-    unpack: |codes, stride, trits| unpack_row(codes, stride, trits, unpack),
-};
+pub(super) static Q1_0: Blocks = Blocks::new::<Block, 128, 16>(
+    Label { name: "Q1_0", id: 41, file_types: &[40, 41] },
+    Scale::BeforeBlock,
+);
 
-#[inline(always)]
-fn unpack(bytes: [u8; 16], trits: &mut [i8; 128]) {
-    for (eight, byte) in trits.as_chunks_mut::<8>().0.iter_mut().zip(bytes) {
-        *eight = std::array::from_fn(|bit| if byte & 1 << bit == 0 { -1 } else { 1 });
+struct Block;
+
+impl Unpack<128, 16> for Block {
+    #[inline(always)]
+    fn unpack(bytes: [u8; 16], trits: &mut [i8; 128]) {
+        for (eight, byte) in trits.as_chunks_mut::<8>().0.iter_mut().zip(bytes) {
+            *eight = std::array::from_fn(|bit| if byte & 1 << bit == 0 { -1 } else { 1 });
+        }
     }
 }

@@ -4,28 +4,28 @@
 //! tensor that uses it is not ternary.
 
 use super::Label;
-use super::blocks::{Blocks, Scale, Writable, pack_row, unpack_row};
+use super::blocks::{Pack, Scale, Unpack, Writable};
 use super::codes::{pack_adjacent, unpack_adjacent};
 use crate::Engine;
 
-pub(crate) static Q2_0: Writable = Writable {
-    blocks: Blocks {
-        label: Label { name: "Q2_0", id: 42, file_types: &[41] },
-        weights: 64,
-        code_bytes: 16,
-        scale: Scale::BeforeBlock,
-        unpack: |codes, stride, trits| unpack_row(codes, stride, trits, unpack),
-    },
-    pack: |trits, codes, stride| pack_row(trits, codes, stride, pack),
-    engine: Engine::LlamaCpp,
-};
+pub(crate) static Q2_0: Writable = Writable::new::<Block, 64, 16>(
+    Label { name: "Q2_0", id: 42, file_types: &[41] },
+    Scale::BeforeBlock,
+    Engine::LlamaCpp,
+);
 
-#[inline(always)]
-fn pack(trits: &[i8; 64]) -> [u8; 16] {
-    pack_adjacent(trits)
+struct Block;
+
+impl Pack<64, 16> for Block {
+    #[inline(always)]
+    fn pack(trits: &[i8; 64]) -> [u8; 16] {
+        pack_adjacent(trits)
+    }
 }
 
-#[inline(always)]
-fn unpack(bytes: [u8; 16], trits: &mut [i8; 64]) {
-    unpack_adjacent(bytes, trits);
+impl Unpack<64, 16> for Block {
+    #[inline(always)]
+    fn unpack(bytes: [u8; 16], trits: &mut [i8; 64]) {
+        unpack_adjacent(bytes, trits);
+    }
 }

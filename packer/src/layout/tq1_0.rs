@@ -7,34 +7,34 @@
 //! | `48 + b`, `b` < 4  | `240 + b + 4k`, four, then a zero     |
 
 use super::Label;
-use super::blocks::{Blocks, Scale, Writable, pack_row, unpack_row};
+use super::blocks::{Pack, Scale, Unpack, Writable};
 use super::codes::{pack_base3, unpack_base3};
 use crate::Engine;
 
-pub(crate) static TQ1_0: Writable = Writable {
-    blocks: Blocks {
-        label: Label { name: "TQ1_0", id: 34, file_types: &[36] },
-        weights: 256,
-        code_bytes: 52,
-        scale: Scale::AfterBlock,
-        unpack: |codes, stride, trits| unpack_row(codes, stride, trits, unpack),
-    },
-    pack: |trits, codes, stride| pack_row(trits, codes, stride, pack),
-    engine: Engine::LlamaCpp,
-};
+pub(crate) static TQ1_0: Writable = Writable::new::<Block, 256, 52>(
+    Label { name: "TQ1_0", id: 34, file_types: &[36] },
+    Scale::AfterBlock,
+    Engine::LlamaCpp,
+);
 
-#[inline(always)]
-fn pack(trits: &[i8; 256]) -> [u8; 52] {
-    let mut bytes = [0; 52];
-    pack_base3::<32, 5>(&trits[..160], &mut bytes[..32]);
-    pack_base3::<16, 5>(&trits[160..240], &mut bytes[32..48]);
-    pack_base3::<4, 4>(&trits[240..], &mut bytes[48..]);
-    bytes
+struct Block;
+
+impl Pack<256, 52> for Block {
+    #[inline(always)]
+    fn pack(trits: &[i8; 256]) -> [u8; 52] {
+        let mut bytes = [0; 52];
+        pack_base3::<32, 5>(&trits[..160], &mut bytes[..32]);
+        pack_base3::<16, 5>(&trits[160..240], &mut bytes[32..48]);
+        pack_base3::<4, 4>(&trits[240..], &mut bytes[48..]);
+        bytes
+    }
 }
 
-#[inline(always)]
-fn unpack(bytes: [u8; 52], trits: &mut [i8; 256]) {
-    unpack_base3::<32, 5>(&bytes[..32], &mut trits[..160]);
-    unpack_base3::<16, 5>(&bytes[32..48], &mut trits[160..240]);
-    unpack_base3::<4, 4>(&bytes[48..], &mut trits[240..]);
+impl Unpack<256, 52> for Block {
+    #[inline(always)]
+    fn unpack(bytes: [u8; 52], trits: &mut [i8; 256]) {
+        unpack_base3::<32, 5>(&bytes[..32], &mut trits[..160]);
+        unpack_base3::<16, 5>(&bytes[32..48], &mut trits[160..240]);
+        unpack_base3::<4, 4>(&bytes[48..], &mut trits[240..]);
+    }
 }

@@ -3,31 +3,31 @@
 //! Each half of a block has 32 bytes, with weight `e` in byte `e mod 32` at bit `2 (e / 32)`.
 
 use super::Label;
-use super::blocks::{Blocks, Scale, Writable, pack_row, unpack_row};
+use super::blocks::{Pack, Scale, Unpack, Writable};
 use super::codes::{LOW_FIRST, pack_strided, unpack_strided};
 use crate::Engine;
 
-pub(crate) static TQ2_0: Writable = Writable {
-    blocks: Blocks {
-        label: Label { name: "TQ2_0", id: 35, file_types: &[37] },
-        weights: 256,
-        code_bytes: 64,
-        scale: Scale::AfterBlock,
-        unpack: |codes, stride, trits| unpack_row(codes, stride, trits, unpack),
-    },
-    pack: |trits, codes, stride| pack_row(trits, codes, stride, pack),
-    engine: Engine::LlamaCpp,
-};
+pub(crate) static TQ2_0: Writable = Writable::new::<Block, 256, 64>(
+    Label { name: "TQ2_0", id: 35, file_types: &[37] },
+    Scale::AfterBlock,
+    Engine::LlamaCpp,
+);
 
-#[inline(always)]
-fn pack(trits: &[i8; 256]) -> [u8; 64] {
-    let (first, second) = trits.split_at(128);
-    bytemuck::cast([pack_strided::<32>(first, LOW_FIRST), pack_strided(second, LOW_FIRST)])
+struct Block;
+
+impl Pack<256, 64> for Block {
+    #[inline(always)]
+    fn pack(trits: &[i8; 256]) -> [u8; 64] {
+        let (first, second) = trits.split_at(128);
+        bytemuck::cast([pack_strided::<32>(first, LOW_FIRST), pack_strided(second, LOW_FIRST)])
+    }
 }
 
-#[inline(always)]
-fn unpack(bytes: [u8; 64], trits: &mut [i8; 256]) {
-    let [first, second]: [[u8; 32]; 2] = bytemuck::cast(bytes);
-    unpack_strided(first, LOW_FIRST, &mut trits[..128]);
-    unpack_strided(second, LOW_FIRST, &mut trits[128..]);
+impl Unpack<256, 64> for Block {
+    #[inline(always)]
+    fn unpack(bytes: [u8; 64], trits: &mut [i8; 256]) {
+        let [first, second]: [[u8; 32]; 2] = bytemuck::cast(bytes);
+        unpack_strided(first, LOW_FIRST, &mut trits[..128]);
+        unpack_strided(second, LOW_FIRST, &mut trits[128..]);
+    }
 }

@@ -136,7 +136,9 @@ impl Plan {
 
     fn engine_warning(&self) -> Option<Warning> {
         let engine = self.format.usual_engine()?;
-        let (objection, format) = (self.objection(engine)?, self.format);
+        let (Some(objection), format) = (self.objection(engine), self.format) else {
+            return engine.caveat(&self.model).map(|caveat| Warning::new("engine_caveat", caveat));
+        };
         let others = self.engines().into_iter().map(Engine::name).chain(["tritpack"]);
         let others = tritpack_ternary::text::list(others, "or");
         let message = format!("{engine} cannot run this {format} file: {objection}; use {others}");

@@ -72,20 +72,16 @@ impl Gguf {
         let parts::Opened { whole, metadata, parts } = parts::open(path, progress, &mut warnings)?;
         let recorded = provenance::read_digests(&metadata).map_err(|e| e.in_file(path))?;
         let (mut stored, padding) = directory::locate(&parts, &recorded)?;
-        let mut stale = 0;
-        for stored in &mut stored {
-            let Some(recorded) = recorded.get(stored.name.as_str()) else { continue };
-            match recorded.type_id {
-                Some(type_id) if type_id != stored.type_id => stale += 1,
-                _ => stored.digest = Some(recorded.digest),
-            }
-        }
-        if stale > 0 {
-            let message = format!(
-                "another program has changed the type of {stale} tensors, so their digests no \
-                 longer apply"
-            );
-            warnings.push(Warning::new("stale_digests", message));
+        let record = |stored: &Stored| recorded.get(stored.name.as_str()).copied();
+        let is_retyped = |stored: &&Stored| {
+            record(stored).and_then(|record| record.type_id).is_some_and(|id| id != stored.type_id)
+        };
+        if let Some(retyped) = stored.iter().find(is_retyped) {
+            let message = "has another type than when tritpack wrote it: another program has \
+                           rewritten the file, and its digests no longer apply";
+            warnings.push(Warning::about(&retyped.name, "stale_digests", message));
+        } else {
+            stored.iter_mut().for_each(|stored| stored.digest = record(stored).map(|r| r.digest));
         }
         Ok(Self {
             path: whole,
