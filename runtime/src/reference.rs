@@ -8,7 +8,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 use tritpack_ternary::{
-    Activations, Architecture, Family, Model, Pairing, Progress, Result, Tensor, bands, simd,
+    Activations, Architecture, Change, Family, Model, Pairing, Progress, Result, Tensor, bands,
+    simd,
 };
 
 use crate::Ranks;
@@ -89,7 +90,7 @@ impl Reference<'_> {
         let Architecture { heads, kv_heads, head_size, .. } = *self.architecture;
         let mut queries = self.norm(self.linear(block("attn_q"), 0, &x)?, block("attn_q_norm"))?;
         let mut keys = self.norm(self.linear(block("attn_k"), 0, &x)?, block("attn_k_norm"))?;
-        let values = self.linear(block("attn_v"), 0, &x)?;
+        let mut values = self.linear(block("attn_v"), 0, &x)?;
         for (position, row) in queries.iter_mut().enumerate().chain(keys.iter_mut().enumerate()) {
             for (pair, (sin, cos)) in rope.turns(position).enumerate() {
                 let (a, b) = match self.model.pairing {
@@ -101,6 +102,10 @@ impl Reference<'_> {
                         (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
                 }
             }
+        }
+        if was_made_ternary(self.model) {
+            let cached = keys.iter_mut().chain(&mut values).flatten();
+            cached.for_each(|value| *value = half::f16::from_f32(*value).to_f32());
         }
         let attend = |(position, row): (usize, &Vec<f32>)| {
             let mut out = vec![0.0; row.len()];
@@ -175,18 +180,19 @@ impl Reference<'_> {
     fn linear(&self, tensor: Option<&Tensor>, expert: usize, x: &Rows) -> Result<Rows> {
         let tensor = tensor.expect("the tensors were checked against the architecture");
         let (height, columns) = (tensor.shape.matrix_rows(), tensor.shape.columns());
-        let trained_rounded = self.model.activations == Activations::Token
-            && tensor.is_ternary()
-            && tensor.role().is_projection();
+        let group = match self.model.activations {
+            _ if !(tensor.is_ternary() && tensor.role().is_projection()) => None,
+            Activations::Token => Some(columns),
+            _ => was_made_ternary(self.model).then_some(128),
+        };
         let mut lanes = vec![[0.0; LANES]; x.len().div_ceil(LANES) * columns];
         for (token, row) in x.iter().enumerate() {
-            let factor = 127.0 / row.iter().fold(1e-5_f32, |max, value| max.max(value.abs()));
-            for (lane, &value) in lanes[token / LANES * columns..].iter_mut().zip(row) {
-                lane[token % LANES] = if trained_rounded {
-                    (value * factor).round_ties_even() / factor
-                } else {
-                    value
-                };
+            let mut row = row.clone();
+            if let Some(group) = group {
+                row.chunks_mut(group).for_each(round_to_int8);
+            }
+            for (lane, value) in lanes[token / LANES * columns..].iter_mut().zip(row) {
+                lane[token % LANES] = value;
             }
         }
         let band = |rows: Range<usize>| {
@@ -209,6 +215,21 @@ impl Reference<'_> {
         self.ranks.gather(&mut out, height, 1);
         Ok(out.chunks(height).map(<[f32]>::to_vec).collect())
     }
+}
+
+/// Whether the model is ternary only because of `--absmean`.
+///
+/// That can leave it so unstable that rounding its activations, keys and values as any decoder does
+/// costs more than a file may lose. No author ever ran it, so we count that rounding as part of the
+/// change that was asked for, and do it here too.
+fn was_made_ternary(model: &Model) -> bool {
+    let changes = model.provenance.requests_since(&Default::default());
+    changes.iter().any(|change| matches!(change, Change::Absmean(_)))
+}
+
+fn round_to_int8(values: &mut [f32]) {
+    let factor = 127.0 / values.iter().fold(1e-5_f32, |max, value| max.max(value.abs()));
+    values.iter_mut().for_each(|value| *value = (*value * factor).round_ties_even() / factor);
 }
 
 /// Tokens that are multiplied side by side, which lets the compiler vectorize plain sums.
