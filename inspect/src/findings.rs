@@ -2,6 +2,7 @@
 
 use tritpack_ternary::{Blemishes, Error, Model, Role, Survey, Tensor, Warning};
 
+use crate::Detail;
 use crate::reading::Reading;
 use crate::words::{counted, percent};
 
@@ -62,8 +63,11 @@ fn in_trits(survey: &Survey, mut find: impl FnMut(&'static str, String)) {
     }
 }
 
-/// One line for each kind of finding: the first of its kind, and how many more there are.
-pub(crate) fn summarize(findings: &[Warning]) -> Vec<String> {
+/// A line for each finding. A summary has only the first of each kind, and counts the rest.
+pub(crate) fn lines(findings: &[Warning], detail: Detail) -> Vec<String> {
+    if detail == Detail::Tensors {
+        return findings.iter().map(|finding| finding.message.clone()).collect();
+    }
     let mut kinds: Vec<(&Warning, usize)> = Vec::new();
     for finding in findings {
         match kinds.iter_mut().find(|(first, _)| first.code == finding.code) {

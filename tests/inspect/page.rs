@@ -23,6 +23,7 @@ addEventListener("load", () => {
     ascending: click(),
     descending: click(),
     requests: performance.getEntriesByType("resource").length,
+    visible: table.offsetHeight > 0 || !table.closest("details").open,
     images: document.images.length,
     charts: document.querySelectorAll("svg").length,
     overflows: document.documentElement.scrollWidth > innerWidth,
@@ -76,7 +77,7 @@ fn chromium_shows_and_sorts_each_report_with_no_error_and_no_request() {
         let (seen, console) = read(&sandbox, &page);
         assert_eq!(console, [""; 0], "{sources:?}");
         assert_eq!([&seen["requests"], &seen["images"]], [0, 0], "{sources:?}");
-        assert_eq!(seen["overflows"], false, "{sources:?}");
+        assert_eq!([&seen["visible"], &seen["overflows"]], [true, false], "{sources:?}");
         assert!(seen["charts"].as_u64().unwrap() >= 3, "{sources:?}");
 
         // A long table shows its first 40 rows, but sorts them all.

@@ -4,9 +4,8 @@ use minijinja::{Environment, Value, context};
 use tritpack_ternary::text::printable;
 
 use super::tables;
-use crate::findings::summarize;
 use crate::words::{count, percent, size};
-use crate::{Audit, Inspected, Inspection, chart, formats};
+use crate::{Audit, Detail, Inspected, Inspection, chart, findings, formats};
 
 pub(crate) fn html(inspection: &Inspection) -> String {
     let has_paper_rows = inspection.audits().any(|audit| audit.paper.is_some());
@@ -40,7 +39,10 @@ fn section(model: &Inspected) -> Value {
             source,
             description => tables::description(audit),
             verdict => printable(&audit.verdict),
-            findings => summarize(&audit.findings).iter().map(|f| printable(f)).collect::<Vec<_>>(),
+            findings => findings::lines(&audit.findings, Detail::Summary)
+                .iter()
+                .map(|line| printable(line))
+                .collect::<Vec<_>>(),
             figures => key_figures(audit),
             heat_map => chart::heat_map(audit).map(svg),
             size_chart => audit.smallest_format.map(|_| svg(chart::sizes(audit))),

@@ -3,8 +3,7 @@
 use tritpack_ternary::text::printable;
 
 use super::tables::{self, Table};
-use crate::findings::summarize;
-use crate::{Audit, Detail, Inspected, Inspection};
+use crate::{Audit, Detail, Inspected, Inspection, findings};
 
 pub(crate) fn markdown(inspection: &Inspection, detail: Detail) -> String {
     let mut blocks = vec!["# Bits-per-weight audit".to_owned()];
@@ -27,7 +26,7 @@ fn section(audit: &Audit, detail: Detail, blocks: &mut Vec<String>) {
     // Our own word comes first, so that a name cannot open a list or a heading.
     blocks.push(format!("Source: {}.", escape(&tables::description(audit))));
     blocks.push(escape(&audit.verdict));
-    let findings = summarize(&audit.findings);
+    let findings = findings::lines(&audit.findings, detail);
     let findings: Vec<_> = findings.iter().map(|f| format!("- Finding: {}", escape(f))).collect();
     blocks.extend((!findings.is_empty()).then(|| findings.join("\n")));
     if audit.ternary.weight_count > 0 {

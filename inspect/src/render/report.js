@@ -61,6 +61,7 @@ function enhance(table) {
     });
     show();
   }
+  table.classList.add("ready");
 }
 
 document.querySelectorAll("table").forEach(enhance);

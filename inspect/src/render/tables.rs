@@ -194,7 +194,7 @@ pub(super) fn overview(inspection: &Inspection) -> Table {
             (_, Some((best, _))) => best.format.to_string(),
             (Inspected::Unreadable { .. }, _) => "unreadable".into(),
             (_, None) if model.error().is_some() => "damaged".into(),
-            (_, None) => "none".into(),
+            (_, None) => "not ternary".into(),
         };
         vec![
             ("model", words(model.source())),

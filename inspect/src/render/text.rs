@@ -3,9 +3,8 @@
 use tritpack_ternary::text::printable;
 
 use super::tables::{self, Table};
-use crate::findings::summarize;
 use crate::words::shortened;
-use crate::{Audit, Detail, Inspected, Inspection};
+use crate::{Audit, Detail, Inspected, Inspection, findings};
 
 const WIDTH: usize = 100;
 const PAPER_HEADING: &str = "Ideal bits per weight, as in Table I of arXiv 2609.16338 (5-trit is 1.625, not TQ1_0's 1.6875):";
@@ -21,8 +20,9 @@ pub(crate) fn text(inspection: &Inspection, detail: Detail) -> String {
                 blocks.push(wrap(&format!("{source}: {error} ({})", error.hint())));
             }
             Inspected::Audited(audit) if is_brief => {
-                blocks
-                    .push(wrap(&format!("{}: {}", audit.source, audit.verdict)) + &findings(audit));
+                blocks.push(
+                    wrap(&format!("{}: {}", audit.source, audit.verdict)) + &found(audit, detail),
+                );
             }
             Inspected::Audited(audit) => blocks.extend(in_full(audit, detail)),
         }
@@ -44,12 +44,15 @@ fn in_full(audit: &Audit, detail: Detail) -> Vec<String> {
         blocks.extend(parts.iter().filter(|table| !table.rows.is_empty()).map(lines));
     }
     blocks.extend(audit.smallest_format.map(|_| fitted(tables::formats(audit))));
-    blocks.push(wrap(&audit.verdict) + &findings(audit));
+    blocks.push(wrap(&audit.verdict) + &found(audit, detail));
     blocks
 }
 
-fn findings(audit: &Audit) -> String {
-    summarize(&audit.findings).iter().map(|line| wrap(&format!("finding: {line}"))).collect()
+fn found(audit: &Audit, detail: Detail) -> String {
+    findings::lines(&audit.findings, detail)
+        .iter()
+        .map(|line| wrap(&format!("finding: {line}")))
+        .collect()
 }
 
 fn wrap(text: &str) -> String {
