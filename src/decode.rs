@@ -30,7 +30,7 @@ impl DecodeOptions {
         self
     }
 
-    /// Uses the CPU kernel of this name, one of [`kernels::names`](crate::kernels::names).
+    /// Uses the CPU kernel of this name, from [`kernels::names`](crate::kernels::names).
     #[must_use]
     pub fn kernel(mut self, name: impl Into<String>) -> Self {
         self.kernel = Some(name.into());
@@ -52,6 +52,9 @@ impl DecodeOptions {
                 "--kernel names a CPU kernel",
                 "leave it out with --device cuda",
             ));
+        }
+        if device == Device::Cuda && context.ranks.count() == 1 {
+            tritpack_kernels::cuda::Gpu::check()?;
         }
         let kernel = self.kernel.as_deref().map(tritpack_kernels::Kernel::named).transpose()?;
         context.ranks.agree("options", format!("{device:?}, activations {activations:?}"))?;

@@ -12,6 +12,9 @@
 //! # Ok::<(), tritpack::Error>(())
 //! ```
 
+use std::sync::OnceLock;
+
+use tritpack_kernels::cuda::{self, Gpu};
 use tritpack_kernels::{Kernel, Matrix, exact};
 use tritpack_ternary::{Activations, Band, Encoding, Extent, Float, Shape, Tensor};
 
@@ -20,9 +23,11 @@ use crate::{Absmean, Error, Layout, Result};
 /// Sums are exact as long as they stay below 2^24.
 const MAX_COLUMNS: usize = 1 << 17;
 
-/// The names of the kernels that this machine runs. CPU kernels come slowest first.
+const CUDA: &str = "cuda";
+
+/// The names of the kernels that this machine runs: the CPU's, slowest first, then `cuda`.
 pub fn names() -> Vec<&'static str> {
-    Kernel::detected().into_iter().map(Kernel::name).collect()
+    Kernel::detected().into_iter().map(Kernel::name).chain(Gpu::check().map(|()| CUDA)).collect()
 }
 
 /// The shape of `count` values in rows of `columns`.
@@ -51,6 +56,8 @@ pub struct Packed {
     matrix: Matrix,
     columns: usize,
     layout: Layout,
+    /// Made for the first product on a GPU.
+    on_gpu: OnceLock<(Gpu, cuda::Matrix)>,
 }
 
 impl Packed {
@@ -63,7 +70,7 @@ impl Packed {
             return Err(Error::usage(message, "a trit is -1, 0 or 1"));
         }
         let matrix = exact::load(&exact::unit_tensor(trits, columns)?, layout, Activations::Token)?;
-        Ok(Self { matrix, columns, layout })
+        Ok(Self { matrix, columns, layout, on_gpu: OnceLock::new() })
     }
 
     /// Rows and columns.
@@ -90,7 +97,20 @@ impl Packed {
     /// with one of the [`names`], or else the fastest on the CPU.
     pub fn multiply(&self, activations: &[i8], kernel: Option<&str>) -> Result<Vec<i32>> {
         shape(activations.len(), self.columns)?;
+        if kernel.is_some_and(|name| name.eq_ignore_ascii_case(CUDA)) {
+            let (gpu, matrix) = self.on_gpu()?;
+            return cuda::exact::multiply(gpu, matrix, activations);
+        }
         let kernel = kernel.map_or(Ok(Kernel::best()), Kernel::named)?;
         Ok(exact::multiply(kernel, &self.matrix, activations, self.columns))
+    }
+
+    fn on_gpu(&self) -> Result<&(Gpu, cuda::Matrix)> {
+        if let Some(loaded) = self.on_gpu.get() {
+            return Ok(loaded);
+        }
+        let (gpu, tensor) = (Gpu::open()?, exact::unit_tensor(&self.unpack(), self.columns)?);
+        let matrix = cuda::exact::load(&gpu, &tensor, self.layout)?;
+        Ok(self.on_gpu.get_or_init(|| (gpu, matrix)))
     }
 }

@@ -1,5 +1,6 @@
 //! The element-wise steps of a token, as loops that vectorize to the same bits on any CPU.
 
+use tritpack_ternary::Family;
 use tritpack_ternary::simd::dispatch;
 
 /// Folds `values` in sixteen strided lanes, and then the lanes in order.
@@ -68,6 +69,11 @@ pub enum Gate {
 }
 
 impl Gate {
+    /// The one that `family` uses.
+    pub fn of(family: Family) -> Self {
+        if family == Family::BitNetB158 { Self::SquaredRelu } else { Self::Silu }
+    }
+
     /// Writes `activation(gate) * up`.
     pub fn apply(self, gate: &[f32], up: &[f32], out: &mut [f32]) {
         dispatch(

@@ -5,6 +5,7 @@
 // the loops are this plain.
 #![allow(clippy::needless_range_loop)]
 
+pub mod cuda;
 pub mod exact;
 pub mod floats;
 pub mod probe;

@@ -7,6 +7,7 @@ use tritpack_ternary::{Activations, Architecture, Error, Model, Progress, Result
 
 use crate::backend::{Engine, Footprint, Logits, check_finite};
 use crate::cpu::Cpu;
+use crate::cuda::Cuda;
 use crate::shard::Shard;
 use crate::{Ranks, Sampler};
 
@@ -67,9 +68,7 @@ impl Decoder {
                 let shard = Shard::survey(&model, ranks, progress)?;
                 Box::new(Cpu::load(&shard, settings, activations, progress)?)
             }
-            Device::Cuda => {
-                return Err(Error::usage("this build has no CUDA engine", "use --device cpu"));
-            }
+            Device::Cuda => Box::new(Cuda::load(&model, settings, activations, progress)?),
         };
         Ok(Self { engine, architecture, progress: progress.clone(), position: 0, capacity: 0 })
     }

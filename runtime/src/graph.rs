@@ -52,6 +52,11 @@ impl<W: Weights> Graph<W> {
         backend.project(Residual, Some(&self.norm), Projection::Head(&self.head))
     }
 
+    /// The matrix that gives the logits.
+    pub fn head(&self) -> &W::Matrix {
+        &self.head
+    }
+
     pub fn load(shard: &Shard, device: &W) -> Result<Self> {
         let vector = |name: &str| device.vector(shard.tensor(name).values()?);
         let matrix = |name: &str| {

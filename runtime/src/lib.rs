@@ -6,6 +6,7 @@
 mod backend;
 mod chat;
 mod cpu;
+mod cuda;
 mod decoder;
 mod graph;
 mod ranks;

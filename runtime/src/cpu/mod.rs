@@ -12,9 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tritpack_kernels::floats::{self, Gate};
 use tritpack_kernels::{Input, Kernel, Layout, Loader, Matrix, Pool, probe};
-use tritpack_ternary::{
-    Activations, Architecture, Family, Model, Progress, Result, Survey, Tensor,
-};
+use tritpack_ternary::{Activations, Architecture, Model, Progress, Result, Survey, Tensor};
 
 use self::attention::Attention;
 use self::experts::Routing;
@@ -140,11 +138,7 @@ impl Cpu {
             cache_bytes: 0,
         };
         let batch = Batch {
-            gate: if architecture.family == Family::BitNetB158 {
-                Gate::SquaredRelu
-            } else {
-                Gate::Silu
-            },
+            gate: Gate::of(architecture.family),
             workers: Workers { pool, kernel, epsilon: architecture.norm_epsilon },
             attention: Attention::new(&architecture, shard.model.pairing, &ranks),
             routing: Routing::default(),

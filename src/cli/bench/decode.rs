@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
+use tritpack_kernels::cuda::{Gpu, peers};
 use tritpack_kernels::{Pool, probe};
 use tritpack_runtime::{Decoder, Ranks, Sampler};
 
@@ -58,6 +59,8 @@ struct Report {
     /// Measured for a single process only.
     read_bytes_per_second: Option<f64>,
     bandwidth_share: Option<f64>,
+    /// What a GPU's free memory fell by: weights, KV cache, workspace and code.
+    device_memory_bytes: Option<u64>,
     /// Of the generated tokens.
     checksum: String,
     ranks: Vec<Rank>,
@@ -77,12 +80,17 @@ impl Arguments {
         tritpack_runtime::check_length(length, architecture.context)?;
         let prompt: Vec<u32> =
             (1..=prompt_tokens).map(|i| (i * 7919 % architecture.vocabulary) as u32).collect();
+        let gpu =
+            (settings.device == Device::Cuda && ranks.count() == 1).then(Gpu::open).transpose()?;
+        let free_bytes = || gpu.as_ref().map(Gpu::free_bytes).transpose();
+        let free_before = free_bytes()?;
         let (mut decoder, mut sampler) =
             (Decoder::load(&model, &settings, progress)?, Sampler::greedy());
 
         progress.begin("decoding", length as u64);
-        // A short warm-up, so that neither figure pays for first use.
-        decoder.generate(&prompt[..prompt_tokens.min(32)], 2, &mut sampler, |_| Ok(true))?;
+        // A warm-up, so that neither figure pays for first use. Only a GPU has time for all of it.
+        let warm_up = if gpu.is_some() { prompt_tokens } else { prompt_tokens.min(32) };
+        decoder.generate(&prompt[..warm_up], 2, &mut sampler, |_| Ok(true))?;
         decoder.start(length)?;
         let start = Instant::now();
         let mut token = decoder.next(&prompt, &mut sampler)?;
@@ -98,18 +106,21 @@ impl Arguments {
         let footprint = decoder.footprint();
         let all = ranks.all(Rank::new(&decoder, ranks, before, seconds, tokens as f64))?;
         let bytes_per_token = all.iter().map(|rank| rank.bytes_per_token).sum();
+        let device_memory_bytes =
+            free_before.zip(free_bytes()?).map(|(before, after)| before.saturating_sub(after));
         drop(decoder);
         // No larger than the weights that were just freed, so that it leaves the peak memory alone.
         let probe_bytes = footprint.weight_bytes.clamp(256 << 20, 1 << 30) as usize;
-        let bandwidth = match (settings.device, ranks.count()) {
-            (Device::Cpu, 1) => {
+        let bandwidth = match (&gpu, ranks.count()) {
+            (Some(gpu), _) => Some(peers::read_bandwidth(gpu)?),
+            (None, 1) => {
                 Some(probe::read_bandwidth(&mut Pool::new(settings.threads)?, probe_bytes)?)
             }
             _ => None,
         };
         let report = Report {
             model: model.name,
-            hardware: hardware(context),
+            hardware: gpu.map_or_else(|| hardware(context), |gpu| gpu.card().name.clone()),
             kernel: footprint.kernel,
             layout: footprint.layout.name(),
             prompt_tokens,
@@ -120,6 +131,7 @@ impl Arguments {
             read_bytes_per_second: bandwidth,
             bandwidth_share: bandwidth
                 .map(|bandwidth| bytes_per_token as f64 / seconds / bandwidth),
+            device_memory_bytes,
             checksum: format!("{checksum:08x}"),
             ranks: all,
         };
@@ -172,6 +184,9 @@ impl std::fmt::Display for Report {
         write!(f, ", {:.1} GB/s", speed * self.bytes_per_token as f64 / 1e9)?;
         if let (Some(share), Some(bandwidth)) = (self.bandwidth_share, self.read_bytes_per_second) {
             write!(f, ", {:.0}% of the {:.1} GB/s read", 100.0 * share, bandwidth / 1e9)?;
+        }
+        if let Some(bytes) = self.device_memory_bytes {
+            write!(f, "\ndevice memory {}", size(bytes))?;
         }
         let rows = self.ranks.iter().enumerate().map(|(number, rank)| {
             vec![

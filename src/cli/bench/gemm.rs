@@ -10,7 +10,7 @@ use super::operands::{LAYOUTS, Operands};
 use super::{hardware, table};
 use crate::cli::console::Outcome;
 use crate::cli::decoding::DeviceName;
-use crate::{Context, Error, Result};
+use crate::{Context, Result};
 
 /// Square int8 x ternary products, on every kernel and in both layouts
 #[derive(clap::Args)]
@@ -73,7 +73,7 @@ fn scalar_loop() -> f64 {
 impl Arguments {
     pub fn run(self, context: &Context) -> Result<Outcome> {
         if self.device == DeviceName::Cuda {
-            return Err(Error::usage("this build has no CUDA engine", "use --device cpu"));
+            return super::cuda::gemm(&self.sizes, context);
         }
         let kernels = self
             .kernel

@@ -11,7 +11,7 @@ use super::operands::{LAYOUTS, Operands};
 use super::{hardware, save_chart, table};
 use crate::cli::console::Outcome;
 use crate::cli::decoding::DeviceName;
-use crate::{Context, Error, Result};
+use crate::{Context, Result};
 
 /// One token times a matrix in memory, in both layouts, over zero densities from 0 to 0.95
 #[derive(clap::Args)]
@@ -79,6 +79,22 @@ impl Sweep {
         self.kernel.as_deref().map_or(Ok(Kernel::best()), Kernel::named)
     }
 
+    /// Saves the chart of both layouts' times, if one was asked for.
+    pub fn draw<'a>(
+        &self,
+        title: &str,
+        points: impl Iterator<Item = &'a Point> + Clone,
+    ) -> Result<()> {
+        let Some(path) = &self.svg else { return Ok(()) };
+        let line = |layout: usize| {
+            let point = |p: &Point| (p.zero_density, 1e3 * [&p.two_bit, &p.bitcos][layout].seconds);
+            points.clone().map(point).collect()
+        };
+        let series = [0, 1].map(|layout| (LAYOUTS[layout].name().to_owned(), line(layout)));
+        let chart = tritpack_inspect::line_chart(title, "zero density", "milliseconds", &series);
+        save_chart(path, &chart)
+    }
+
     pub fn measure(&self, context: &Context) -> Result<Report> {
         let (kernel, mut pool) = (self.kernel()?, Pool::new(context.thread_count())?);
         let (rows, columns, mut points) = (self.rows.get(), self.columns.get(), Vec::new());
@@ -108,24 +124,12 @@ impl Sweep {
 impl Arguments {
     pub fn run(self, context: &Context) -> Result<Outcome> {
         if self.device == DeviceName::Cuda {
-            return Err(Error::usage("this build has no CUDA engine", "use --device cpu"));
+            return super::cuda::gemv(&self.sweep, context);
         }
         let report = self.sweep.measure(context)?;
         let Report { hardware, kernel, rows, columns, points, .. } = &report;
         let title = format!("GEMV {rows} x {columns} from memory: {hardware}, {kernel} kernel");
-        if let Some(path) = &self.sweep.svg {
-            let line = |layout: usize| {
-                points
-                    .iter()
-                    .map(move |p| (p.zero_density, 1e3 * [&p.two_bit, &p.bitcos][layout].seconds))
-            };
-            let series =
-                [0, 1].map(|layout| (LAYOUTS[layout].name().to_owned(), line(layout).collect()));
-            save_chart(
-                path,
-                &tritpack_inspect::line_chart(&title, "zero density", "milliseconds", &series),
-            )?;
-        }
+        self.sweep.draw(&title, points.iter())?;
         let lines = points.iter().map(|point| {
             let cells = |t: &Timing| {
                 [format!("{:.3}", 1e3 * t.seconds), format!("{:.1}", t.bytes_per_second / 1e9)]

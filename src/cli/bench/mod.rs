@@ -1,6 +1,7 @@
 //! `tritpack bench`: speed, always beside a limit or a baseline from the same run.
 
 mod checkpoint;
+mod cuda;
 mod decode;
 mod gemm;
 mod gemv;

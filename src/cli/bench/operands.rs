@@ -9,6 +9,29 @@ use crate::{Error, Layout, Result};
 
 pub(super) const LAYOUTS: [Layout; 2] = [Layout::TwoBit, Layout::Bitcos];
 
+/// Compares a token's products, at both ends and in between, with plain sums over the weights.
+pub(super) fn check_products(
+    kernel: &str,
+    tensor: &Tensor,
+    token: &[i8],
+    products: &[f32],
+) -> Result<()> {
+    let (rows, mut weights) = (tensor.shape.rows(), vec![0.0; tensor.shape.columns()]);
+    for row in (0..rows).filter(|&row| row < 32 || row + 32 >= rows || row % 251 == 0) {
+        tensor.read_values(row..row + 1, &mut weights)?;
+        let terms = weights.iter().zip(token).map(|(&w, &x)| f64::from(w) * f64::from(x));
+        let (sum, size) =
+            terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
+        // The integer sums are exact, and only their scaled total is rounded, in f32.
+        let is_right = (f64::from(products[row]) - sum).abs() <= 1e-6 * size;
+        if !is_right {
+            let message = format!("the {kernel} kernel gives a wrong sum in row {row}");
+            return Err(Error::fault("kernel", message, "use another --kernel or --device"));
+        }
+    }
+    Ok(())
+}
+
 /// A random matrix in both layouts, and int8 tokens to multiply it with.
 pub(super) struct Operands {
     tensor: Tensor,
@@ -40,29 +63,12 @@ impl Operands {
         &self.matrices[layout]
     }
 
-    /// Compares the first and last rows and tokens with plain sums over the weights' values.
     fn check(&self, kernel: Kernel, layout: usize, inputs: &[&Input]) -> Result<()> {
         let (matrix, mut products) = (self.matrix(layout), Products::default());
         matrix.multiply(kernel, 0..matrix.rows(), inputs, &mut products);
-        let mut weights = vec![0.0; self.tensor.shape.columns()];
-        for row in (0..matrix.rows()).filter(|&row| row < 32 || row + 32 >= matrix.rows()) {
-            self.tensor.read_values(row..row + 1, &mut weights)?;
-            for token in [0, inputs.len() - 1] {
-                let terms = weights
-                    .iter()
-                    .zip(&self.tokens[token])
-                    .map(|(&w, &x)| f64::from(w) * f64::from(x));
-                let (sum, size) =
-                    terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
-                // The integer sums are exact, and only their scaled total is rounded, in f32.
-                if !((f64::from(products.of(token)[row]) - sum).abs() <= 1e-6 * size) {
-                    let message =
-                        format!("the {} kernel gives a wrong sum in row {row}", kernel.name());
-                    return Err(Error::fault("kernel", message, "choose another with --kernel"));
-                }
-            }
-        }
-        Ok(())
+        [0, inputs.len() - 1].into_iter().try_for_each(|token| {
+            check_products(kernel.name(), &self.tensor, &self.tokens[token], products.of(token))
+        })
     }
 
     /// The best time in seconds for each layout, from alternating runs over about `budget`.

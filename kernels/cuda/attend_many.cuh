@@ -1,0 +1,118 @@
+// Causal attention for a prompt, on F16 tensor cores, by the online softmax of FlashAttention-2.
+#pragma once
+#include "heads.cuh"
+
+// Norms and rotates every head, and puts the keys and values in the cache. A warp takes one.
+template <int SIZE>
+DEVICE void store_heads(const Attention& p) {
+    let_next_start();
+    await_inputs();
+    int token = blockIdx.x, head = blockIdx.y * 4 + warp(), position = *p.position + token;
+    int kv_head = head - p.heads;
+    if (kv_head >= 2 * p.kv_heads) return;
+    u16* to = kv_head < 0            ? p.queries + (size_t(token) * p.heads + head) * p.stride
+              : kv_head < p.kv_heads ? p.keys + cache_row(p, kv_head, position)
+                                     : p.values + cache_row(p, kv_head - p.kv_heads, position);
+    Head<SIZE>(p, head, position).write(token, to);
+}
+
+// Four warps take 16 queries each, and `KEYS` positions at a time. Keys arrive while values are
+// multiplied, and the other way round.
+template <int SIZE, int KEYS>
+DEVICE void attend_many(const Attention& p) {
+    // One piece more than a row has, so that a column of pieces spans all banks.
+    constexpr int PIECES = SIZE / 8, ROW = (PIECES + 1) * 16;
+    __shared__ __align__(16) char key_tile[KEYS * ROW], value_tile[KEYS * ROW];
+    let_next_start();
+    await_inputs();
+
+    // The last queries see the most keys, so they start first.
+    int head = blockIdx.x, first_token = (gridDim.y - 1 - blockIdx.y) * 64, start = *p.position;
+    int end = start + min(first_token + 64, p.tokens), t = lane() % 4;
+    size_t cache = cache_row(p, head / (p.heads / p.kv_heads), 0);
+    auto fetch = [&](char* tile, const u16* rows, int base) {
+        UNROLL for (int i = 0; i < KEYS * PIECES / 128; ++i) {
+            int key = i * (128 / PIECES) + threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
+            bool present = base + key < end && piece * 8 < p.stride;
+            const u16* from = rows + cache + (present ? size_t(base + key) * p.stride + piece * 8 : 0);
+            copy_async(shared_address(tile) + key * ROW + piece * 16, from, present);
+        }
+        commit_copies();
+    };
+    fetch(key_tile, p.keys, 0);
+
+    int own_token = first_token + warp() * 16 + lane() / 4;
+    u32 queries[SIZE / 16][4];
+    UNROLL for (int i = 0; i < SIZE / 4; ++i) {
+        int token = min(own_token + i % 2 * 8, p.tokens - 1), column = i / 2 * 8 + 2 * t;
+        const u16* row = p.queries + (size_t(token) * p.heads + head) * p.stride;
+        queries[i / 4][i % 4] = column < p.stride ? *reinterpret_cast<const u32*>(row + column) : 0;
+    }
+
+    float sums[SIZE / 8][4] = {}, top[2] = {-1e30f, -1e30f}, mass[2] = {}, factor = score_factor(p);
+    for (int base = 0; base < end; base += KEYS) {
+        await_copies<0>();
+        __syncthreads();
+        fetch(value_tile, p.values, base);
+        float scores[KEYS / 8][4] = {};
+        UNROLL for (int d = 0; d < SIZE / 16; ++d) {
+            UNROLL for (int n = 0; n < KEYS / 16; ++n) {
+                u32 keys[4];
+                int key = n * 16 + lane() / 16 * 8 + lane() % 8;
+                load_matrices(keys, shared_address(key_tile) + key * ROW + d * 32 + lane() / 8 % 2 * 16);
+                mma(scores[2 * n], queries[d], keys[0], keys[1]);
+                mma(scores[2 * n + 1], queries[d], keys[2], keys[3]);
+            }
+        }
+
+        u32 weights[KEYS / 16][4];
+        UNROLL for (int half = 0; half < 2; ++half) {
+            int visible = start + own_token + half * 8 - base - 2 * t;
+            float new_top = top[half];
+            UNROLL for (int i = 0; i < KEYS / 4; ++i) {
+                float& score = scores[i / 2][half * 2 + i % 2];
+                score = i / 2 * 8 + i % 2 <= visible ? score * factor : minus_infinity();
+                new_top = fmaxf(new_top, score);
+            }
+            new_top = max_lanes<4>(new_top);
+            float fade = exp2f(top[half] - new_top);
+            top[half] = new_top, mass[half] *= fade;
+            UNROLL for (int i = 0; i < SIZE / 4; ++i) sums[i / 2][half * 2 + i % 2] *= fade;
+            UNROLL for (int n = 0; n < KEYS / 8; ++n) {
+                float a = exp2f(scores[n][half * 2] - new_top), b = exp2f(scores[n][half * 2 + 1] - new_top);
+                mass[half] += a + b;
+                weights[n / 2][n % 2 * 2 + half] = to_halves(a, b);
+            }
+        }
+
+        await_copies<0>();
+        __syncthreads();
+        if (base + KEYS < end) fetch(key_tile, p.keys, base + KEYS);
+        UNROLL for (int n = 0; n < KEYS / 16; ++n) {
+            UNROLL for (int d = 0; d < SIZE / 16; ++d) {
+                u32 values[4];
+                load_transposed(values, shared_address(value_tile) + (n * 16 + lane() % 16) * ROW + d * 32 + lane() / 16 * 16);
+                mma(sums[2 * d], weights[n], values[0], values[1]);
+                mma(sums[2 * d + 1], weights[n], values[2], values[3]);
+            }
+        }
+    }
+
+    UNROLL for (int half = 0; half < 2; ++half) {
+        float share = 1 / sum_lanes<4>(mass[half]);
+        int token = own_token + half * 8;
+        float* out = p.out + (size_t(token) * p.heads + head) * p.head_size + 2 * t;
+        UNROLL for (int n = 0; n < SIZE / 8; ++n) {
+            if (token >= p.tokens || n * 8 + 2 * t >= p.head_size) continue;
+            *reinterpret_cast<float2*>(out + n * 8) = {sums[n][half * 2] * share, sums[n][half * 2 + 1] * share};
+        }
+    }
+}
+
+#define ATTEND_MANY(SIZE, KEYS)                                                                  \
+    KERNEL(128) store_heads_##SIZE(const __grid_constant__ Attention p) { store_heads<SIZE>(p); } \
+    KERNEL(128) attend_many_##SIZE(const __grid_constant__ Attention p) { attend_many<SIZE, KEYS>(p); }
+
+ATTEND_MANY(64, 64)
+ATTEND_MANY(128, 64)
+ATTEND_MANY(256, 32)

@@ -1,0 +1,123 @@
+// The few instructions that C++ has no words for, and sums over lanes. No toolkit header is used,
+// so the PTX depends on nothing but the compiler's version.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define UNROLL _Pragma("unroll")
+
+constexpr u32 ALL_LANES = ~0u;
+
+DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE int warp() { return threadIdx.x / 32; }
+
+// From sm_90 on, a kernel may start while the one before it still runs. Until it calls
+// `await_inputs` it must only read what no kernel writes, such as weights. Every kernel calls both.
+// The loader removes the `//sm_90` marks on such cards, so one PTX serves old and new ones.
+DEVICE void let_next_start() { asm volatile("//sm_90 griddepcontrol.launch_dependents;"); }
+DEVICE void await_inputs() { asm volatile("//sm_90 griddepcontrol.wait;" ::: "memory"); }
+
+DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+DEVICE u32 shared_address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
+
+// Starts copying 16 bytes to shared memory, or zeros if they are not `present`.
+DEVICE void copy_async(u32 shared, const void* global, bool present = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+                 "r"(present ? 16 : 0)
+                 : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's commits but the latest `PENDING`.
+template <int PENDING>
+DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Four matrices of 8 rows of 16 bytes. Each lane names a row and gets a word of every matrix.
+DEVICE void load_matrices(u32 (&to)[4], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+DEVICE void load_transposed(u32 (&to)[4], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+// Tensor-core products c += a b, of 16 x 32 by 32 x 8 in int8 and 16 x 16 by 16 x 8 in F16. Lane
+// 4g + t holds columns 2t and 2t + 1 of c: of row g in c[0] and c[1], of row g + 8 in the others.
+DEVICE void mma(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE float from_half(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+DEVICE float2 from_halves(u32 bits) { return {from_half(u16(bits)), from_half(u16(bits >> 16))}; }
+
+DEVICE u32 to_halves(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+DEVICE u16 to_half(float value) { return u16(to_halves(value, 0)); }
+
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+
+DEVICE u32 word(const uint4& words, int i) {
+    return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+}
+
+// The sum over each `LANES` neighbouring lanes, which all of them get.
+template <int LANES = 32>
+DEVICE float sum_lanes(float value) {
+    UNROLL for (int gap = LANES / 2; gap > 0; gap /= 2) {
+        value += __shfl_xor_sync(ALL_LANES, value, gap);
+    }
+    return value;
+}
+
+template <int LANES = 32>
+DEVICE float max_lanes(float value) {
+    UNROLL for (int gap = LANES / 2; gap > 0; gap /= 2) {
+        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, gap));
+    }
+    return value;
+}
+
+// A maximum that keeps a NaN, which must not vanish in the rounding to int8.
+DEVICE float larger(float a, float b) {
+    float most;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(most) : "f"(a), "f"(b));
+    return most;
+}
+
+// Magnitudes order as their bits do, NaNs on top, and integers reduce in one instruction.
+DEVICE float max_magnitude(float magnitude) {
+    return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(magnitude)));
+}

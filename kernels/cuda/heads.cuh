@@ -1,0 +1,86 @@
+// What both attention kernels share: the cache, and a head's norm and rotation.
+#pragma once
+#include "device.cuh"
+
+struct Attention {
+    const float* projected;  // For each token its queries, keys and values.
+    float* out;
+    // F16, by KV head, then position. Rows have `stride` values, and zeros past the head's size.
+    u16* keys;
+    u16* values;
+    u16* queries;             // Prefill: rows as in the cache, by token, then head.
+    const float* query_norm;  // Null if heads have no norm.
+    const float* key_norm;
+    const float* frequencies;
+    const int* position;  // Of the first token. Written before any kernel of the pass starts.
+    float* partials;      // Decoding: a result for each head and span, with its two statistics.
+    u32* arrivals;        // Decoding: the spans of each head that are done. Zero between launches.
+    int tokens;
+    int heads;
+    int kv_heads;
+    int head_size;
+    int stride;
+    int capacity;
+    int adjacent;  // Whether rope pairs 2j with 2j + 1, rather than j with j + head_size / 2.
+    float epsilon;
+    float magnitude;
+};
+
+DEVICE size_t cache_row(const Attention& p, int kv_head, int position) {
+    return (size_t(kv_head) * p.capacity + position) * p.stride;
+}
+
+// Scores are kept in powers of two, which the hardware has an instruction for.
+DEVICE float score_factor(const Attention& p) { return 1.44269504f * rsqrtf(p.head_size); }
+
+// Takes one of a token's projected heads, counted over queries, keys and values, to F16. It is a
+// warp's job, set up in advance because that needs no input. `SIZE` bounds the head's size.
+template <int SIZE>
+struct Head {
+    static constexpr int PAIRS = SIZE / 64;
+    const Attention& p;
+    int head;
+    bool normed;
+    float2 turns[PAIRS], weights[PAIRS];
+
+    DEVICE int2 pair(int i) const {
+        int j = i * 32 + lane();
+        return p.adjacent ? int2{2 * j, 2 * j + 1} : int2{j, j + p.head_size / 2};
+    }
+
+    DEVICE bool has(int i) const { return i * 32 + lane() < p.head_size / 2; }
+
+    DEVICE Head(const Attention& p, int head, int position) : p(p), head(head) {
+        bool is_value = head >= p.heads + p.kv_heads;
+        const float* norm = is_value ? nullptr : head < p.heads ? p.query_norm : p.key_norm;
+        normed = norm;
+        UNROLL for (int i = 0; i < PAIRS; ++i) {
+            turns[i] = {1, 0}, weights[i] = {1, 1};
+            if (!has(i) || is_value) continue;
+            // The angle is rounded to F32, as in training, and reduced in F64, which costs less
+            // code than the general `sincosf`.
+            double half_turns = double(position * __ldg(p.frequencies + i * 32 + lane())) * 0.3183098861837907;
+            sincospif(float(half_turns - 2 * rint(half_turns / 2)), &turns[i].y, &turns[i].x);
+            turns[i].x *= p.magnitude, turns[i].y *= p.magnitude;
+            if (normed) weights[i] = {__ldg(norm + pair(i).x), __ldg(norm + pair(i).y)};
+        }
+    }
+
+    DEVICE void write(int token, u16* to) const {
+        const float* from = p.projected + (size_t(token) * (p.heads + 2 * p.kv_heads) + head) * p.head_size;
+        float2 x[PAIRS];
+        float squares = 0;
+        UNROLL for (int i = 0; i < PAIRS; ++i) {
+            x[i] = has(i) ? float2{from[pair(i).x], from[pair(i).y]} : float2{};
+            squares += x[i].x * x[i].x + x[i].y * x[i].y;
+        }
+        float gain = normed ? rsqrtf(sum_lanes(squares) / p.head_size + p.epsilon) : 1;
+        UNROLL for (int i = 0; i < PAIRS; ++i) {
+            if (!has(i)) continue;
+            float a = x[i].x * gain * weights[i].x, b = x[i].y * gain * weights[i].y;
+            to[pair(i).x] = to_half(a * turns[i].x - b * turns[i].y);
+            to[pair(i).y] = to_half(a * turns[i].y + b * turns[i].x);
+        }
+        if (p.head_size + lane() < p.stride) to[p.head_size + lane()] = 0;
+    }
+};

@@ -1,0 +1,95 @@
+//! The structs and constants of `kernels/cuda/`, field for field. Their meaning is told there.
+
+use bytemuck::{NoUninit, Pod, Zeroable};
+
+/// An address on the device. Zero is null.
+pub type Address = u64;
+
+pub const GROUP: usize = 128;
+pub const TILE: usize = 16;
+pub const STEP: usize = 32;
+pub const STEPS: usize = 8;
+pub const RECORD_COLUMNS: usize = STEP * STEPS;
+pub const TWO_BIT_RECORD: usize = 1024;
+pub const GEMV_WARPS: usize = 16;
+pub const RING: usize = 5;
+pub const GEMM_STAGES: usize = 4;
+pub const GEMM_TILES: usize = 16;
+pub const SWEEP: usize = 512;
+
+/// Where C++ pads a struct to its alignment. Naming it lets a struct be compared as bytes.
+type Padding = u32;
+
+macro_rules! structs {
+    ($($name:ident { $($($field:ident),+: $type:ty;)+ })+) => {$(
+        #[derive(Clone, Copy, Default, Pod, Zeroable)]
+        #[repr(C)]
+        pub struct $name { $($(pub $field: $type,)+)+ }
+    )+};
+}
+
+structs! {
+    Input { values, norm: Address; columns: u32; epsilon: f32; per_token, jobs_per_row: u32; }
+    Output { values: Address; width, finish: u32; factor: f32; padding: Padding; }
+    Ternary {
+        records, starts, row_scales, scales, slots, step_groups: Address;
+        tiles, records_per_tile, largest_record, scale_bytes, half_scales: u32;
+        padding: Padding;
+    }
+    Gemv { w: Ternary; input: Input; out: Output; experts: Address; tiles_per_block, warps_per_tile: u32; }
+    Rounded { codes, group_scales, token_scales: Address; codes_per_row, groups_per_row: u32; }
+    Round { input: Input; rounded: Rounded; slots: Address; }
+    Expand { w: Ternary; two_bit: Address; first_record, records: u64; }
+    Gemm {
+        w: Ternary; rounded: Rounded; out: Output;
+        queues, queue_lengths: Address;
+        jobs, jobs_per_row, first_expert: u32;
+        padding: Padding;
+    }
+    Dense { rows: Address; row_bytes: u64; tiles, columns, encoding: u32; padding: Padding; }
+    Stage { input: Input; staged: Address; }
+    DenseProduct { w: Dense; out: Output; staged, experts: Address; jobs, jobs_per_row: u32; }
+    EmbedDense { w: Dense; out: Output; tokens: Address; }
+    EmbedTernary { w: Ternary; out: Output; tokens: Address; }
+    Likeliest { logits, best: Address; count: u64; }
+    Attention {
+        projected, out, keys, values, queries, query_norm, key_norm: Address;
+        frequencies, position, partials, arrivals: Address;
+        tokens, heads, kv_heads, head_size, stride, capacity, adjacent: u32;
+        epsilon, magnitude: f32;
+        padding: Padding;
+    }
+    Mixture {
+        scores, experts, shares, queues, queue_lengths, answers: Address;
+        out: Output;
+        tokens, count, used: u32;
+        padding: Padding;
+    }
+    Probe { pieces, checksum: Address; }
+}
+
+/// One call of a kernel.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Launch {
+    pub kernel: &'static str,
+    pub grid: [usize; 3],
+    pub threads: usize,
+    pub shared_bytes: usize,
+    pub argument: Vec<u8>,
+}
+
+impl Launch {
+    pub fn new(
+        kernel: &'static str,
+        grid: [usize; 3],
+        threads: usize,
+        argument: &impl NoUninit,
+    ) -> Self {
+        let argument = bytemuck::bytes_of(argument).to_vec();
+        Self { kernel, grid, threads, shared_bytes: 0, argument }
+    }
+
+    pub fn with_shared(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
+    }
+}

@@ -1,0 +1,104 @@
+//! A mixture of experts, routed on the device: the host never learns which experts a token visits.
+
+use tritpack_ternary::Result;
+
+use super::abi::{self, Launch};
+use super::product::{Product, Routes};
+use super::{Buffer, Finish, Gpu, Input, Matrix, Workspace};
+use crate::floats::Gate;
+
+/// The experts of a layer.
+pub struct Experts<'a> {
+    /// The weights of the RMS norm before them.
+    pub norm: &'a Buffer<f32>,
+    /// Scores every expert.
+    pub router: &'a Matrix,
+    /// Their gates and inputs.
+    pub gated: &'a Matrix,
+    /// Their outputs.
+    pub down: &'a Matrix,
+    /// How many a token visits.
+    pub used: usize,
+    /// Their activation.
+    pub gate: Gate,
+    /// What their weighted sum is multiplied by.
+    pub factor: f32,
+}
+
+/// Memory that a mixture uses again from layer to layer.
+pub struct Routing {
+    scores: Buffer<f32>,
+    experts: Buffer<u32>,
+    shares: Buffer<f32>,
+    queues: Buffer<u32>,
+    queue_lengths: Buffer<u32>,
+    hidden: Buffer<f32>,
+    answers: Buffer<f32>,
+}
+
+impl Routing {
+    /// Takes no memory until it is used.
+    pub fn new(gpu: &Gpu) -> Self {
+        Self {
+            scores: gpu.buffer(),
+            experts: gpu.buffer(),
+            shares: gpu.buffer(),
+            queues: gpu.buffer(),
+            queue_lengths: gpu.buffer(),
+            hidden: gpu.buffer(),
+            answers: gpu.buffer(),
+        }
+    }
+
+    /// Adds what the experts say to each of the first `tokens` rows of `residual`.
+    pub fn mix(
+        &mut self,
+        space: &mut Workspace,
+        layer: &Experts,
+        tokens: usize,
+        residual: &mut Buffer<f32>,
+    ) -> Result<()> {
+        let Experts { norm, router, gated, down, used, gate, factor } = *layer;
+        let (count, jobs) = (router.outputs, tokens * used);
+        let sum = Finish::Add(factor).output(residual, tokens, down.outputs)?;
+        let normed = Input { values: residual, tokens: 0..tokens, norm: Some(norm) };
+        space.project(router, normed.clone(), Finish::Store(1.0), &mut self.scores)?;
+
+        let routes = Routes {
+            experts: self.experts.reserve(jobs)?,
+            queues: self.queues.reserve(count * jobs)?,
+            queue_lengths: self.queue_lengths.reserve(count)?,
+        };
+        let answers = down.output(Finish::Store(1.0), &mut self.answers, jobs)?;
+        let mixture = abi::Mixture {
+            scores: self.scores.span(0, tokens * count),
+            experts: routes.experts,
+            shares: self.shares.reserve(jobs)?,
+            queues: routes.queues,
+            queue_lengths: routes.queue_lengths,
+            answers: answers.values,
+            out: sum,
+            tokens: tokens as u32,
+            count: count as u32,
+            used: used as u32,
+            padding: 0,
+        };
+        space.gpu.launch(Launch::new("route", [tokens, 1, 1], 32, &mixture));
+
+        let (input, out) = (
+            space.input(gated, normed, used),
+            gated.output(Finish::Gate(gate), &mut self.hidden, jobs)?,
+        );
+        space.multiply(gated, &Product { input, out, tokens, jobs, routes })?;
+        let input =
+            space.input(down, Input { values: &self.hidden, tokens: 0..jobs, norm: None }, 1);
+        space.multiply(down, &Product { input, out: answers, tokens, jobs, routes })?;
+        space.gpu.launch(Launch::new(
+            "mix",
+            [tokens, down.outputs.div_ceil(256), 1],
+            256,
+            &mixture,
+        ));
+        Ok(())
+    }
+}

@@ -1,0 +1,33 @@
+//! The same products on an NVIDIA card, and the rest of a forward pass, so that a token never
+//! leaves the device.
+//!
+//! The kernels are in `kernels/cuda/`, and their PTX is embedded, so only a driver is needed. Work
+//! is queued on a [`Gpu`] and runs when a result is read. A pass that repeats the one before it
+//! launch for launch, as every decoded token does, is replayed as a CUDA graph.
+
+pub mod exact;
+pub mod peers;
+
+mod abi;
+mod attention;
+mod batch;
+mod dense;
+mod driver;
+mod experts;
+mod matrix;
+mod pack;
+mod product;
+mod queue;
+mod stack;
+mod ternary;
+#[cfg(test)]
+mod tests;
+
+pub use attention::{Attention, Heads};
+pub use batch::Batch;
+pub use driver::{Buffer, Card, Gpu};
+pub use experts::{Experts, Routing};
+pub use matrix::Matrix;
+pub use product::{Finish, Input, Workspace};
+pub use stack::{Part, Stack};
+pub use ternary::Unpacking;

@@ -1,0 +1,155 @@
+//! A projection: norm, rounding, product, and what becomes of the result.
+
+use std::ops::Range;
+
+use tritpack_ternary::{Activations, Result};
+
+use super::abi::{self, Address};
+use super::matrix::Kind;
+use super::{Buffer, Gpu, Matrix};
+use crate::floats::Gate;
+
+/// The activations that a projection reads.
+#[derive(Clone)]
+pub struct Input<'a> {
+    /// A row for each token.
+    pub values: &'a Buffer<f32>,
+    /// The rows to use.
+    pub tokens: Range<usize>,
+    /// The weights of an RMS norm to apply first.
+    pub norm: Option<&'a Buffer<f32>>,
+}
+
+/// What becomes of the products.
+#[derive(Clone, Copy, Debug)]
+pub enum Finish {
+    /// They are stored, times this.
+    Store(f32),
+    /// They are added to what is there, times this.
+    Add(f32),
+    /// Each gate's activation times its input is stored. For a gated matrix, and no other.
+    Gate(Gate),
+}
+
+impl Finish {
+    /// Room in `out` for `rows` of `width`.
+    pub(super) fn output(
+        self,
+        out: &mut Buffer<f32>,
+        rows: usize,
+        width: usize,
+    ) -> Result<abi::Output> {
+        let (values, finish, factor) = match self {
+            Self::Store(factor) => (out.reserve(rows * width)?, 0, factor),
+            Self::Add(factor) => (out.span(0, rows * width), 1, factor),
+            Self::Gate(Gate::Silu) => (out.reserve(rows * width)?, 2, 1.0),
+            Self::Gate(Gate::SquaredRelu) => (out.reserve(rows * width)?, 3, 1.0),
+        };
+        Ok(abi::Output { values, width: width as u32, finish, factor, padding: 0 })
+    }
+}
+
+/// Which expert each job goes to. All null for a matrix without experts.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Routes {
+    pub experts: Address,
+    pub queues: Address,
+    pub queue_lengths: Address,
+}
+
+/// A product, short of its matrix.
+#[derive(Clone, Copy)]
+pub(super) struct Product {
+    pub input: abi::Input,
+    pub out: abi::Output,
+    pub tokens: usize,
+    pub jobs: usize,
+    pub routes: Routes,
+}
+
+impl Product {
+    /// The rows of the input.
+    pub fn rows(&self) -> usize {
+        self.jobs / self.input.jobs_per_row as usize
+    }
+}
+
+/// The settings of a model's projections, and scratch memory that grows to the largest of them.
+pub struct Workspace {
+    pub(super) gpu: Gpu,
+    activations: Activations,
+    epsilon: f32,
+    pub(super) codes: Buffer<i8>,
+    pub(super) group_scales: Buffer<f32>,
+    pub(super) token_scales: Buffer<f32>,
+    pub(super) expanded: Buffer<u8>,
+    pub(super) staged: Buffer<f32>,
+}
+
+impl Workspace {
+    /// `epsilon` is that of the RMS norms.
+    pub fn new(gpu: &Gpu, activations: Activations, epsilon: f32) -> Self {
+        Self {
+            gpu: gpu.clone(),
+            activations,
+            epsilon,
+            codes: gpu.buffer(),
+            group_scales: gpu.buffer(),
+            token_scales: gpu.buffer(),
+            expanded: gpu.buffer(),
+            staged: gpu.buffer(),
+        }
+    }
+
+    /// Queues a product, whose rows go to the start of `out`.
+    pub fn project(
+        &mut self,
+        matrix: &Matrix,
+        input: Input,
+        finish: Finish,
+        out: &mut Buffer<f32>,
+    ) -> Result<()> {
+        let tokens = input.tokens.len();
+        let out = matrix.output(finish, out, tokens)?;
+        let input = self.input(matrix, input, 1);
+        self.multiply(
+            matrix,
+            &Product { input, out, tokens, jobs: tokens, routes: Routes::default() },
+        )
+    }
+
+    pub(super) fn input(&self, matrix: &Matrix, input: Input, jobs_per_row: usize) -> abi::Input {
+        let (Input { values, tokens, norm }, columns) = (input, matrix.columns);
+        abi::Input {
+            values: values.span(tokens.start * columns, tokens.len() * columns),
+            norm: norm.map_or(0, |norm| norm.span(0, columns)),
+            columns: columns as u32,
+            epsilon: self.epsilon,
+            per_token: (self.activations == Activations::Token).into(),
+            jobs_per_row: jobs_per_row as u32,
+        }
+    }
+
+    pub(super) fn multiply(&mut self, matrix: &Matrix, product: &Product) -> Result<()> {
+        match &matrix.kind {
+            Kind::Ternary(matrix) => matrix.multiply(self, product),
+            Kind::Dense(matrix) => matrix.multiply(self, product),
+        }
+    }
+}
+
+impl Matrix {
+    pub(super) fn output(
+        &self,
+        finish: Finish,
+        out: &mut Buffer<f32>,
+        jobs: usize,
+    ) -> Result<abi::Output> {
+        assert_eq!(
+            self.gated,
+            matches!(finish, Finish::Gate(_)),
+            "a gate needs its interleaved rows"
+        );
+        finish.output(out, jobs, self.outputs)
+    }
+}
