@@ -42,9 +42,6 @@ blocks! {
     F32 { values: [f32; PANEL] }, 1, |self, _, _| cast(self.values);
     F16 { pub bits: [u16; PANEL] }, 1, |self, isa, _| isa.load_f16(self.bits);
     Bf16 { bits: [u16; PANEL] }, 1, |self, isa, _| isa.load_bf16(self.bits);
-    /// Q8_0, in its own size.
-    Q8 { scales: [u16; PANEL], codes: [[i8; PANEL]; 32] }, 32,
-        |self, isa, k| isa.mul(isa.load_i8(self.codes[k]), isa.load_f16(self.scales));
     /// Q4_K and Q6_K, exactly, at twelve bits a weight.
     Affine { scales: [f32; PANEL], offsets: [f32; PANEL], codes: [[i8; PANEL]; 16] }, 16,
         |self, isa, k| isa.mul_add(isa.load_i8(self.codes[k]), cast(self.scales), cast(self.offsets));
@@ -57,7 +54,6 @@ macro_rules! with_block {
             Encoding::F32 => with_block!(@ F32, $block, $body),
             Encoding::F16 => with_block!(@ F16, $block, $body),
             Encoding::BF16 => with_block!(@ Bf16, $block, $body),
-            Encoding::Q8_0 => with_block!(@ Q8, $block, $body),
             _ => with_block!(@ Affine, $block, $body),
         }
     };
@@ -124,13 +120,6 @@ fn interleave(encoding: Encoding, row: &[u8], lane: usize, panel: &mut [u8]) -> 
     match encoding {
         Encoding::F32 => floats::<4>(row, lane, panel),
         Encoding::F16 | Encoding::BF16 => floats::<2>(row, lane, panel),
-        Encoding::Q8_0 => {
-            let blocks = cast_slice_mut::<_, Q8>(panel).iter_mut();
-            for (block, [low, high, codes @ ..]) in blocks.zip(row.as_chunks::<34>().0) {
-                block.scales[lane] = u16::from_le_bytes([*low, *high]);
-                block.codes.iter_mut().zip(codes).for_each(|(to, &code)| to[lane] = code as i8);
-            }
-        }
         _ => {
             let mut blocks = cast_slice_mut::<_, Affine>(panel).iter_mut();
             encoding.for_groups(row, |group| {

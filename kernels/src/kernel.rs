@@ -54,8 +54,7 @@ macro_rules! kernels {
 kernels! {
     "x86_64" Avx2 "avx2": Avx2<false>,
     "x86_64" AvxVnni "avx-vnni": Avx2<true>,
-    "x86_64" Avx512 "avx512": Avx512<false>,
-    "x86_64" Avx512Vbmi2 "avx512-vbmi2": Avx512<true>,
+    "x86_64" Avx512 "avx512": Avx512,
     "aarch64" Neon "neon": Neon,
 }
 

@@ -17,6 +17,7 @@ mod kernel;
 mod matrix;
 mod memory;
 mod pool;
+mod q8;
 mod ternary;
 #[cfg(test)]
 mod tests;

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use tritpack_ternary::{Activations, Progress, Result, Survey, Tensor};
+use tritpack_ternary::{Activations, Encoding, Progress, Result, Survey, Tensor};
 
 use crate::dense::DenseMatrix;
-use crate::ternary::{Rounded, TernaryMatrix};
+use crate::q8::Q8Matrix;
+use crate::ternary::{Rounded, Segments, TernaryMatrix};
 use crate::{Arena, Kernel, Layout, PANEL};
 
 /// Loads matrices into one arena, in one layout.
@@ -31,6 +32,7 @@ impl Loader {
     ) -> Result<Matrix> {
         let count = rows.len();
         let kind = match (tensor.encoding(), survey) {
+            (Some(Encoding::Q8_0), _) => Kind::Q8(Q8Matrix::load(self, tensor, rows)?),
             (Some(encoding), _) => Kind::Dense(DenseMatrix::load(self, tensor, rows, encoding)?),
             (_, Some(survey)) => Kind::Ternary(TernaryMatrix::load(self, tensor, rows, survey)?),
             (None, None) => unreachable!("{} was not surveyed", tensor.name),
@@ -41,6 +43,7 @@ impl Loader {
 
 enum Kind {
     Ternary(TernaryMatrix),
+    Q8(Q8Matrix),
     Dense(DenseMatrix),
 }
 
@@ -60,6 +63,7 @@ impl Matrix {
     pub fn streams(&self) -> Vec<&[u8]> {
         match &self.kind {
             Kind::Ternary(matrix) => matrix.streams(),
+            Kind::Q8(matrix) => vec![&matrix.blocks, &matrix.scales],
             Kind::Dense(matrix) => vec![matrix.bytes()],
         }
     }
@@ -89,11 +93,13 @@ impl Matrix {
         let size = inputs.len() * panels.len();
         out.values.resize(size.max(out.values.len()), [0.0; PANEL]);
         let out = &mut out.values[..size];
+        let rounded =
+            |segments| inputs.iter().map(|input| input.rounded_for(segments)).collect::<Vec<_>>();
         match &self.kind {
             Kind::Ternary(matrix) => {
-                let tokens: Vec<_> = inputs.iter().map(|input| input.rounded_for(matrix)).collect();
-                matrix.multiply(kernel, panels, &tokens, out);
+                matrix.multiply(kernel, panels, &rounded(matrix.segments()), out)
             }
+            Kind::Q8(matrix) => matrix.multiply(kernel, panels, &rounded(&matrix.segments), out),
             Kind::Dense(matrix) => {
                 let tokens: Vec<_> = inputs.iter().map(|input| &input.values[..]).collect();
                 matrix.multiply(kernel, panels, &tokens, out);
@@ -117,7 +123,7 @@ impl Products {
     }
 }
 
-/// One token's activations, as floats and as int8 for each ternary matrix that will take them.
+/// One token's activations, as floats and as int8 for each matrix that takes them so.
 #[derive(Default)]
 pub struct Input {
     values: Vec<f32>,
@@ -136,12 +142,15 @@ impl Input {
 
     /// Rounds the activations as `matrix` needs, unless that is done already.
     pub fn prepare_for(&mut self, matrix: &Matrix) {
-        if let Kind::Ternary(matrix) = &matrix.kind
-            && !self.rounded[..self.count].iter().any(|done| done.matches(matrix.segments()))
-        {
+        let segments = match &matrix.kind {
+            Kind::Ternary(matrix) => matrix.segments(),
+            Kind::Q8(matrix) => &matrix.segments,
+            Kind::Dense(_) => return,
+        };
+        if !self.rounded[..self.count].iter().any(|done| done.matches(segments)) {
             self.count += 1;
             self.rounded.resize_with(self.count.max(self.rounded.len()), Rounded::default);
-            self.rounded[self.count - 1].round(matrix.segments(), &self.values);
+            self.rounded[self.count - 1].round(segments, &self.values);
         }
     }
 
@@ -153,8 +162,8 @@ impl Input {
         Self { values: Vec::new(), rounded: vec![rounded], count: 1 }
     }
 
-    fn rounded_for(&self, matrix: &TernaryMatrix) -> &Rounded {
+    fn rounded_for(&self, segments: &Segments) -> &Rounded {
         let mut prepared = self.rounded[..self.count].iter();
-        prepared.find(|done| done.matches(matrix.segments())).expect("the input was prepared")
+        prepared.find(|done| done.matches(segments)).expect("the input was prepared")
     }
 }

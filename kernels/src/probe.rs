@@ -88,9 +88,9 @@ pub fn faster_layout(
 }
 
 /// Reads bytes as `N` interleaved streams, and does next to nothing with them.
-struct Read<'a, const N: usize>(&'a [[u8; 64]]);
+struct Read<'a, const N: usize, const PREFETCH: bool>(&'a [[u8; 64]]);
 
-impl<const N: usize> Job for Read<'_, N> {
+impl<const N: usize, const PREFETCH: bool> Job for Read<'_, N, PREFETCH> {
     type Output = ();
 
     #[inline(always)]
@@ -99,7 +99,9 @@ impl<const N: usize> Job for Read<'_, N> {
         for i in 0..length {
             for stream in 0..N {
                 let line = &self.0[stream * length + i];
-                isa.prefetch(line.as_ptr().wrapping_add(crate::ternary::PREFETCH));
+                if PREFETCH {
+                    isa.prefetch(line.as_ptr().wrapping_add(isa::PREFETCH));
+                }
                 sum = isa.xor(sum, cast(*line));
             }
         }
@@ -108,17 +110,18 @@ impl<const N: usize> Job for Read<'_, N> {
 }
 
 /// The most bytes a second that the pool reads from `bytes` of memory, over several tries with
-/// one stream a thread and with four.
+/// one stream a thread, prefetched or not, and with four.
 pub fn read_bandwidth(pool: &mut Pool, bytes: usize) -> Result<f64> {
     let mut memory = Arena::default().take(bytes)?;
     let share = memory.len() / 64 / pool.threads() / 4 * 4;
     let mut shares: Vec<_> = memory.as_chunks_mut::<64>().0.chunks_exact_mut(share).collect();
     pool.for_each(&mut shares, |_, share| share.fill([1; 64]));
-    let times = (0..10).map(|attempt| {
+    let times = (0..15).map(|attempt| {
         let start = Instant::now();
-        pool.for_each(&mut shares, |_, share| match attempt % 2 {
-            0 => Kernel::best().run(Read::<1>(share)),
-            _ => Kernel::best().run(Read::<4>(share)),
+        pool.for_each(&mut shares, |_, share| match attempt % 3 {
+            0 => Kernel::best().run(Read::<1, false>(share)),
+            1 => Kernel::best().run(Read::<1, true>(share)),
+            _ => Kernel::best().run(Read::<4, true>(share)),
         });
         start.elapsed()
     });

@@ -14,6 +14,7 @@ fn assert_exact(trits: &[i8], activations: &[i8], columns: usize) {
     for layout in LAYOUTS {
         for grouping in [Activations::Token, Activations::Group128] {
             let matrix = load(&tensor, layout, grouping).unwrap();
+            assert!(matrix.trits() == trits);
             for kernel in Kernel::detected() {
                 let sums = multiply(kernel, &matrix, activations, columns);
                 assert!(sums == expected, "{kernel:?}, {layout:?}, {}", tensor.shape);
@@ -126,8 +127,9 @@ fn dense_products_match_their_decoded_weights() {
         let matrix = loader.load(&tensor, 0..83, None).unwrap();
         for (kernel, count) in Kernel::detected().into_iter().flat_map(|k| [(k, 1), (k, 6)]) {
             let tokens: Vec<_> = (0..count).map(|_| random_floats(&mut random, columns)).collect();
-            // Only f32 summation error is left.
-            assert_close(&tensor, &tokens, &products(kernel, &matrix, &tokens), 1e-5);
+            // Only Q8_0 rounds its activations. The others have just f32 summation error.
+            let tolerance = if encoding == Encoding::Q8_0 { 0.02 } else { 1e-5 };
+            assert_close(&tensor, &tokens, &products(kernel, &matrix, &tokens), tolerance);
         }
     }
 }

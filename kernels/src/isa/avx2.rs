@@ -48,6 +48,8 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
     type Ints = Ints;
     type Floats = Floats;
 
+    const BYTE_BIAS: i32 = if VNNI { 128 } else { 0 };
+
     fn enter<J: Job>(self, job: J) -> J::Output {
         // SAFETY: `detect` found the features that the function enables.
         unsafe { if const { VNNI } { with_vnni(self, job) } else { plain(self, job) } }
@@ -67,6 +69,18 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
                 true => both!(sum, codes => _mm256_dpbusd_avx_epi32(sum, codes, quad)),
                 false => both!(sum, codes => _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, quad))),
             }
+        }
+        fn dot_bytes(total: Ints, weights: Ints, quad: [i8; 4]) -> Ints {
+            let quad = _mm256_set1_epi32(cast(quad));
+            both!(total, weights => if VNNI {
+                let biased = _mm256_xor_si256(weights, _mm256_set1_epi8(i8::MIN));
+                _mm256_dpbusd_avx_epi32(total, biased, quad)
+            } else {
+                // A bias would saturate the 16-bit pairs, so the signs go to the activations.
+                let signed = _mm256_sign_epi8(quad, weights);
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), signed);
+                _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            })
         }
         fn merge(a: Ints, b: Ints) -> Ints {
             both!(a, b => if VNNI { _mm256_add_epi32(a, b) } else { _mm256_add_epi16(a, b) })

@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI. With VBMI2 and its companions, BITCOS is unpacked without `pdep`.
+//! AVX-512 with VNNI. A vector is one register.
 
 use std::arch::x86_64::*;
 
@@ -7,87 +7,35 @@ use bytemuck::cast;
 use super::{Isa, Job, PANEL};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx512<const VBMI2: bool>(());
+pub(crate) struct Avx512(());
 
-impl<const VBMI2: bool> Avx512<VBMI2> {
+impl Avx512 {
     pub(crate) fn detect() -> Option<Self> {
-        let byte_operations = is_x86_feature_detected!("avx512vbmi")
-            && is_x86_feature_detected!("avx512vbmi2")
-            && is_x86_feature_detected!("avx512bitalg");
         let found = is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vnni")
             && is_x86_feature_detected!("bmi2")
-            && is_x86_feature_detected!("popcnt")
-            && (!VBMI2 || byte_operations);
+            && is_x86_feature_detected!("popcnt");
         found.then_some(Self(()))
     }
 }
 
-#[target_feature(enable = "avx512bw,avx512dq,avx512vnni,bmi2,popcnt")]
-fn plain<J: Job>(isa: impl Isa, job: J) -> J::Output {
+#[target_feature(enable = "avx512bw,avx512vnni,bmi2,popcnt")]
+fn with_avx512<J: Job>(isa: Avx512, job: J) -> J::Output {
     job.run(isa)
 }
 
-#[target_feature(enable = "avx512bw,avx512dq,avx512vnni,bmi2,popcnt")]
-#[target_feature(enable = "avx512vbmi,avx512vbmi2,avx512bitalg")]
-fn with_vbmi2<J: Job>(isa: impl Isa, job: J) -> J::Output {
-    job.run(isa)
-}
-
-/// Unpacks 512 weights without a scalar step for each word.
-///
-/// Each of the 64 presence bytes first gets a byte of its own signs, with the last on top. Its bits
-/// are then walked from the highest: where one is set, the top sign is used and shifted out.
-///
-/// # Safety
-/// The CPU must have the features of [`with_vbmi2`].
-#[inline(always)]
-unsafe fn unpack(presence: __m512i, signs: __m512i) -> ([__m512i; 8], usize) {
-    const BYTES: i64 = 0x0101_0101_0101_0101;
-    // SAFETY: the caller's promise. No intrinsic here touches memory.
-    unsafe {
-        // Within each word, how many signs there are up to and including each byte.
-        let counts = _mm512_mullo_epi64(_mm512_popcnt_epi8(presence), _mm512_set1_epi64(BYTES));
-        let last_bytes = _mm512_set4_epi64(15 * BYTES, 7 * BYTES, 15 * BYTES, 7 * BYTES);
-        let totals = _mm512_shuffle_epi8(counts, last_bytes);
-        let used = _mm512_cmpgt_epi8_mask(totals, _mm512_set1_epi64(0x3830_2820_1810_0800));
-        let words = _mm512_maskz_expand_epi8(used, signs);
-        let starts = _mm512_sub_epi8(counts, _mm512_set1_epi8(8));
-        let mut signs = _mm512_multishift_epi64_epi8(starts, words);
-
-        let mut codes = [presence; 8];
-        for bit in (0..8).rev() {
-            let present = _mm512_test_epi8_mask(presence, _mm512_set1_epi8(1 << bit));
-            // A shuffle gives 0 where the top bit of its index is set, and otherwise 2 here.
-            codes[4 * (bit % 2) + bit / 2] =
-                _mm512_mask_shuffle_epi8(_mm512_set1_epi8(1), present, _mm512_set1_epi8(2), signs);
-            signs = _mm512_mask_add_epi8(signs, present, signs, signs);
-        }
-        (codes, used.count_ones() as usize)
-    }
-}
-
-impl<const VBMI2: bool> Isa for Avx512<VBMI2> {
+impl Isa for Avx512 {
     type Bytes = __m512i;
     type Partial = __m512i;
     type Ints = __m512i;
     type Floats = __m512;
 
     const WIDE: bool = true;
+    const BYTE_BIAS: i32 = 128;
 
     fn enter<J: Job>(self, job: J) -> J::Output {
         // SAFETY: `detect` found the features that the function enables.
-        unsafe { if const { VBMI2 } { with_vbmi2(self, job) } else { plain(self, job) } }
-    }
-
-    #[inline(always)]
-    fn bitcos_codes(self, presence: &[u8; 64], signs: &[u8; 64]) -> ([__m512i; 8], usize) {
-        if !VBMI2 {
-            return self.bitcos_codes_by_planes(presence, signs);
-        }
-        // SAFETY: with `VBMI2`, `detect` found those features.
-        unsafe { unpack(cast(*presence), cast(*signs)) }
+        unsafe { with_avx512(self, job) }
     }
 
     intrinsics! {
@@ -100,6 +48,10 @@ impl<const VBMI2: bool> Isa for Avx512<VBMI2> {
 
         fn dot(sum: __m512i, codes: __m512i, quad: [i8; 4]) -> __m512i {
             _mm512_dpbusd_epi32(sum, codes, _mm512_set1_epi32(cast(quad)))
+        }
+        fn dot_bytes(total: __m512i, weights: __m512i, quad: [i8; 4]) -> __m512i {
+            let biased = _mm512_xor_si512(weights, _mm512_set1_epi8(i8::MIN));
+            _mm512_dpbusd_epi32(total, biased, _mm512_set1_epi32(cast(quad)))
         }
         fn merge(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn widen(total: __m512i, sum: __m512i) -> __m512i { _mm512_add_epi32(total, sum) }

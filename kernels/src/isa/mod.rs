@@ -30,6 +30,9 @@ use bytemuck::{Pod, cast};
 /// Rows in a panel, and lanes in a vector.
 pub const PANEL: usize = 16;
 
+/// How far ahead to ask for a stream of weights, in bytes.
+pub(crate) const PREFETCH: usize = 2048;
+
 /// Work that is generic over the instruction set. `run` must be `#[inline(always)]`.
 pub(crate) trait Job {
     type Output;
@@ -49,6 +52,8 @@ pub(crate) trait Isa: Copy {
 
     /// Whether sixteen vectors fit in registers with room to spare.
     const WIDE: bool = false;
+    /// What [`Self::dot_bytes`] adds to each weight, where the multiply wants one side unsigned.
+    const BYTE_BIAS: i32 = 0;
 
     /// Runs `job` in a function that is compiled for this instruction set.
     fn enter<J: Job>(self, job: J) -> J::Output;
@@ -62,6 +67,8 @@ pub(crate) trait Isa: Copy {
 
     /// Adds to each lane the dot product of its four codes, each 0, 1 or 2, with `quad`.
     fn dot(self, sum: Self::Partial, codes: Self::Bytes, quad: [i8; 4]) -> Self::Partial;
+    /// As [`Self::dot`] for any int8 weights, plus [`Self::BYTE_BIAS`]. `quad` has no -128.
+    fn dot_bytes(self, total: Self::Ints, weights: Self::Bytes, quad: [i8; 4]) -> Self::Ints;
     fn merge(self, a: Self::Partial, b: Self::Partial) -> Self::Partial;
     fn widen(self, total: Self::Ints, sum: Self::Partial) -> Self::Ints;
 
@@ -84,43 +91,44 @@ pub(crate) trait Isa: Copy {
         tritpack_ternary::bits::scatter(bits, mask)
     }
 
-    /// The negative weights of a BITCOS block as a plane like `presence`, and the number of sign
-    /// bytes that it used.
+    /// Writes the negative weights of a BITCOS block as a plane like `presence`, and returns the
+    /// number of sign bytes that it used.
     #[inline(always)]
-    fn negatives(self, presence: &[u8; 64], signs: &[u8; 64]) -> (Self::Bytes, usize) {
-        let (mut negatives, mut used) = ([0_u64; 8], 0);
-        for (negatives, &word) in negatives.iter_mut().zip(presence.as_chunks().0) {
-            // Seven words use at most 56 bytes, so the window is always inside.
-            // SAFETY: as just said, `used + 8 <= 64`.
-            let window = unsafe { signs.as_ptr().add(used).cast::<[u8; 8]>().read() };
+    fn negatives(self, presence: &[u8; 64], signs: &[u8; 64], out: &mut [u64; 8]) -> usize {
+        // Looking the count up is one operation fewer than dividing it.
+        static BYTES_FOR_BITS: [u8; 65] = {
+            let (mut table, mut bits) = ([0; 65], 0_u8);
+            while bits <= 64 {
+                table[bits as usize] = bits.div_ceil(8);
+                bits += 1;
+            }
+            table
+        };
+        let mut window = signs.as_ptr();
+        for (out, &word) in out.iter_mut().zip(presence.as_chunks().0) {
             let word = u64::from_le_bytes(word);
-            *negatives = self.scatter(u64::from_le_bytes(window), word).to_le();
-            used += (word.count_ones() as usize + 7) >> 3;
+            // SAFETY: each of the eight words moves the window by at most its own eight bytes, so
+            // it stays inside `signs`. The store is volatile only so that it stays a store:
+            // gathering the words in a vector register costs more.
+            unsafe {
+                let bits = u64::from_le_bytes(window.cast::<[u8; 8]>().read());
+                std::ptr::write_volatile(out, self.scatter(bits, word).to_le());
+                window = window.add(BYTES_FOR_BITS[word.count_ones() as usize].into());
+            }
         }
-        (cast(negatives), used)
+        window.addr() - signs.as_ptr().addr()
     }
 
-    /// The codes of a BITCOS block for each four columns, and the number of sign bytes it used.
+    /// The codes of a BITCOS block for each four columns.
     #[inline(always)]
-    fn bitcos_codes(self, presence: &[u8; 64], signs: &[u8; 64]) -> ([Self::Bytes; 8], usize) {
-        self.bitcos_codes_by_planes(presence, signs)
-    }
-
-    /// [`Self::bitcos_codes`] by way of the 2-bit layout.
-    #[inline(always)]
-    fn bitcos_codes_by_planes(
-        self,
-        presence: &[u8; 64],
-        signs: &[u8; 64],
-    ) -> ([Self::Bytes; 8], usize) {
-        let (negative, used) = self.negatives(presence, signs);
+    fn bitcos_codes(self, presence: &[u8; 64], negative: Self::Bytes) -> [Self::Bytes; 8] {
         // A code's low bit is set for zero and its high bit for +1.
         let zero = self.xor(cast(*presence), cast([0xff_u8; 64]));
         let positive = self.xor(cast(*presence), negative);
         let (even, odd) = (cast([0x55_u8; 64]), cast([0xaa_u8; 64]));
         let first = self.xor(self.and(zero, even), self.and(self.double(positive), odd));
         let second = self.xor(self.and(self.shift_right(zero, 1), even), self.and(positive, odd));
-        (self.two_bit_codes([first, second]), used)
+        self.two_bit_codes([first, second])
     }
 
     /// The codes of a 2-bit block for each four columns.

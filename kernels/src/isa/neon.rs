@@ -108,6 +108,10 @@ impl Isa for Neon {
             let quad = vdupq_n_s32(cast(quad));
             each!(sum, codes => sdot(sum, codes, quad))
         }
+        fn dot_bytes(total: Ints, weights: Bytes, quad: [i8; 4]) -> Ints {
+            let quad = vdupq_n_s32(cast(quad));
+            each!(total, weights => sdot(total, weights, quad))
+        }
         fn merge(a: Ints, b: Ints) -> Ints { each!(a, b => vaddq_s32(a, b)) }
         fn widen(total: Ints, sum: Ints) -> Ints { each!(total, sum => vaddq_s32(total, sum)) }
 
@@ -124,14 +128,15 @@ impl Isa for Neon {
         fn mul(a: Floats, b: Floats) -> Floats { each!(a, b => vmulq_f32(a, b)) }
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { each!(a, b, c => vfmaq_f32(c, a, b)) }
 
-        fn negatives(presence: &[u8; 64], signs: &[u8; 64]) -> (Bytes, usize) {
+        fn negatives(presence: &[u8; 64], signs: &[u8; 64], out: &mut [u64; 8]) -> usize {
             let (mut windows, mut used) = ([[0_u8; 8]; 8], 0);
             for (window, word) in windows.iter_mut().zip(cast::<_, [u64; 8]>(*presence)) {
                 window.copy_from_slice(&signs[used..used + 8]);
                 used += (word.count_ones() as usize).div_ceil(8);
             }
             let (windows, presence): (Bytes, Bytes) = (cast(windows), cast(*presence));
-            (each!(windows, presence => scatter(windows, presence)), used)
+            *out = cast(each!(windows, presence => scatter(windows, presence)));
+            used
         }
     }
 }

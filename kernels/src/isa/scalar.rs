@@ -41,9 +41,14 @@ impl Isa for Scalar {
 
     #[inline]
     fn dot(self, sum: Ints, codes: Words, quad: [i8; 4]) -> Ints {
+        self.dot_bytes(sum, codes, quad)
+    }
+
+    #[inline]
+    fn dot_bytes(self, total: Ints, weights: Words, quad: [i8; 4]) -> Ints {
         from_fn(|lane| {
-            let codes = codes[lane].to_ne_bytes();
-            sum[lane] + (0..4).map(|k| i32::from(codes[k]) * i32::from(quad[k])).sum::<i32>()
+            let weights = weights[lane].to_ne_bytes().map(|byte| i32::from(byte as i8));
+            total[lane] + (0..4).map(|k| weights[k] * i32::from(quad[k])).sum::<i32>()
         })
     }
 

@@ -1,10 +1,10 @@
 //! Fills either layout from any ternary tensor.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use tritpack_ternary::{Band, Result, Survey, Tensor, bits, simd};
+use tritpack_ternary::{Activations, Band, Result, Survey, Tensor, bits, simd};
 
+use super::stream::AHEAD;
 use super::{BLOCK, Layout, Segments, Signs, TernaryMatrix};
 use crate::{Loader, PANEL};
 
@@ -21,10 +21,13 @@ impl TernaryMatrix {
         survey: &Survey,
     ) -> Result<Self> {
         let (columns, width) = (tensor.shape.columns(), survey.grid.columns);
-        let segments = Arc::new(Segments::new(columns, width, loader.activations));
+        let activation_group = if loader.activations == Activations::Token { columns } else { 128 };
+        let segments = Segments::new(columns, width, activation_group);
         let (panels, scale_type) = (rows.len().div_ceil(PANEL), survey.scales.narrowest());
-        let block_bytes = if loader.layout == Layout::TwoBit { 128 } else { 64 };
-        let mut blocks = loader.arena.take(panels * segments.blocks * block_bytes)?;
+        let mut blocks = loader.arena.take(match loader.layout {
+            Layout::TwoBit => panels * segments.blocks * 128,
+            Layout::Bitcos => (panels * segments.blocks + AHEAD) * 64,
+        })?;
         let mut vectors = blocks.as_chunks_mut::<64>().0.iter_mut();
         let (mut signs, mut starts, mut scales) = (Vec::new(), Vec::new(), Vec::new());
 

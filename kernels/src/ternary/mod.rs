@@ -18,13 +18,13 @@
 mod fill;
 mod product;
 mod rounded;
+mod stream;
 
 use std::ops::Range;
-use std::sync::Arc;
 
-pub(crate) use product::PREFETCH;
+pub(crate) use product::accumulate;
 pub(crate) use rounded::Rounded;
-use tritpack_ternary::{Activations, Float};
+use tritpack_ternary::Float;
 
 use crate::memory::Piece;
 
@@ -70,8 +70,7 @@ pub(crate) struct Segments {
 }
 
 impl Segments {
-    fn new(columns: usize, weight_group: usize, activations: Activations) -> Self {
-        let activation_group = if activations == Activations::Token { columns } else { 128 };
+    pub(crate) fn new(columns: usize, weight_group: usize, activation_group: usize) -> Self {
         let (mut list, mut start, mut blocks) = (Vec::new(), 0, 0);
         while start < columns {
             let next = |group: usize| (start + 1).next_multiple_of(group);
@@ -99,8 +98,8 @@ struct Signs {
 
 /// Trits and scales, ready to multiply.
 pub(crate) struct TernaryMatrix {
-    segments: Arc<Segments>,
-    /// The 2-bit codes, or the presence bits.
+    segments: Segments,
+    /// The 2-bit codes, or the presence bits with a few empty blocks to read ahead into.
     blocks: Piece,
     signs: Option<Signs>,
     /// For each panel and weight group, a scale for each row.
@@ -109,7 +108,7 @@ pub(crate) struct TernaryMatrix {
 }
 
 impl TernaryMatrix {
-    pub(crate) fn segments(&self) -> &Arc<Segments> {
+    pub(crate) fn segments(&self) -> &Segments {
         &self.segments
     }
 

@@ -10,51 +10,14 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice};
 use tritpack_ternary::Float;
 
 use super::rounded::Correction;
-use super::{BLOCK, Rounded, Segment, TernaryMatrix};
-use crate::isa::scalar::Scalar;
+use super::stream::{Ring, Stream};
+use super::{Rounded, Segment, TernaryMatrix};
+
 use crate::isa::{Isa, Job, splat};
 use crate::{Kernel, PANEL};
 
 /// The blocks that a partial sum can take: 64 dot products.
 const PARTIAL_BLOCKS: usize = 8;
-/// How far ahead to ask for weights, in bytes.
-pub(crate) const PREFETCH: usize = 2048;
-
-/// A panel's blocks, one after another.
-trait Stream {
-    /// The next block's codes for each four columns.
-    fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 8];
-}
-
-struct TwoBit<'a>(std::slice::Iter<'a, [[u8; 64]; 2]>);
-
-impl Stream for TwoBit<'_> {
-    #[inline(always)]
-    fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 8] {
-        let [first, second] = self.0.next().expect("the panel is whole");
-        isa.prefetch(first.as_ptr().wrapping_add(PREFETCH));
-        isa.prefetch(second.as_ptr().wrapping_add(PREFETCH));
-        isa.two_bit_codes([cast(*first), cast(*second)])
-    }
-}
-
-struct Bitcos<'a> {
-    presence: std::slice::Iter<'a, [u8; 64]>,
-    signs: &'a [u8],
-}
-
-impl Stream for Bitcos<'_> {
-    #[inline(always)]
-    fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 8] {
-        let presence = self.presence.next().expect("the panel is whole");
-        let signs = self.signs.first_chunk().expect("the signs are padded");
-        isa.prefetch(presence.as_ptr().wrapping_add(PREFETCH));
-        isa.prefetch(signs.as_ptr().wrapping_add(PREFETCH));
-        let (codes, used) = isa.bitcos_codes(presence, signs);
-        self.signs = &self.signs[used..];
-        codes
-    }
-}
 
 impl TernaryMatrix {
     /// Writes the products of `panels` with each token to that token's row of `out`.
@@ -65,44 +28,14 @@ impl TernaryMatrix {
         tokens: &[&Rounded],
         out: &mut [[f32; PANEL]],
     ) {
-        let first = panels.start * self.segments.blocks;
-        match &self.signs {
+        let mut ring = Ring::zeroed();
+        match self.bitcos(panels.start, &mut ring) {
+            Some(stream) => Product { matrix: self, stream, panels, tokens, out }.start(kernel),
             None => {
-                let stream = TwoBit(cast_slice(&self.blocks)[first..].iter());
-                Product { matrix: self, stream, panels, tokens, out }.start(kernel);
-            }
-            Some(signs) => {
-                let presence = cast_slice(&self.blocks)[first..].iter();
-                let stream = Bitcos { presence, signs: &signs.bytes[signs.starts[panels.start]..] };
+                let stream = self.two_bit(panels.start);
                 Product { matrix: self, stream, panels, tokens, out }.start(kernel);
             }
         }
-    }
-
-    /// Unpacks the matrix, which has so many `rows`, as a product would.
-    pub(crate) fn trits(&self, rows: usize) -> Vec<i8> {
-        let Some(signs) = &self.signs else {
-            return self.unpack(TwoBit(cast_slice(&self.blocks).iter()), rows);
-        };
-        self.unpack(Bitcos { presence: cast_slice(&self.blocks).iter(), signs: &signs.bytes }, rows)
-    }
-
-    fn unpack(&self, mut stream: impl Stream, rows: usize) -> Vec<i8> {
-        let width = self.segments.widths[0];
-        let mut trits = vec![0; rows * width];
-        for panel in trits.chunks_mut(PANEL * width) {
-            for Segment { columns, .. } in &self.segments.list {
-                for start in columns.clone().step_by(BLOCK) {
-                    let codes: [[[i8; 4]; PANEL]; 8] = cast(stream.next(Scalar));
-                    for (lane, row) in panel.chunks_mut(width).enumerate() {
-                        let out = row[start..columns.end].iter_mut();
-                        out.zip(codes.iter().flat_map(|quad| quad[lane]))
-                            .for_each(|(trit, code)| *trit = code - 1);
-                    }
-                }
-            }
-        }
-        trits
     }
 
     /// The bytes of a panel's scales.
@@ -124,7 +57,7 @@ impl TernaryMatrix {
 
 /// Adds a segment's share to `result`. The order of these operations is part of the contract.
 #[inline(always)]
-fn accumulate<I: Isa>(
+pub(crate) fn accumulate<I: Isa>(
     isa: I,
     result: I::Floats,
     total: I::Ints,
@@ -169,6 +102,7 @@ impl<S: Stream> Job for OneToken<'_, S> {
     #[inline(always)]
     fn run<I: Isa>(self, isa: I) {
         let Product { matrix, mut stream, panels, tokens, out } = self.0;
+        stream.begin(isa);
         for (panel, out) in panels.zip(out) {
             let (scales, mut result) = (matrix.panel_scales(panel), I::Floats::zeroed());
             for (segment, &correction) in matrix.segments.list.iter().zip(&tokens[0].corrections) {
@@ -209,6 +143,7 @@ impl<S: Stream> ManyTokens<'_, S> {
     #[inline(always)]
     fn tiled<I: Isa, const P: usize, const T: usize>(self, isa: I) {
         let Self(Product { matrix, mut stream, panels, tokens, out }, unpacked) = self;
+        stream.begin(isa);
         let unpacked = &mut unpacked.as_chunks_mut::<P>().0[..matrix.segments.blocks];
         for first in panels.clone().step_by(P) {
             let count = P.min(panels.end - first);

@@ -6,7 +6,7 @@ use super::{BLOCK, Segments};
 
 /// What turns a segment's sum of codes into its share of the result.
 #[derive(Clone, Copy)]
-pub(super) struct Correction {
+pub(crate) struct Correction {
     /// Codes are trits plus one, so the sum of the activations has to come off again.
     pub offset: i32,
     pub scale: f32,
@@ -15,8 +15,8 @@ pub(super) struct Correction {
 #[derive(Default)]
 pub(crate) struct Rounded {
     widths: [usize; 3],
-    pub(super) blocks: Vec<[[i8; 4]; 8]>,
-    pub(super) corrections: Vec<Correction>,
+    pub(crate) blocks: Vec<[[i8; 4]; 8]>,
+    pub(crate) corrections: Vec<Correction>,
 }
 
 impl Rounded {
