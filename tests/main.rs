@@ -10,6 +10,7 @@ mod faults;
 mod formats;
 mod hub;
 mod inspect;
+mod interface;
 mod ranks;
 mod server;
 mod support;

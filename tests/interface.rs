@@ -1,0 +1,110 @@
+//! What programs rely on. Every flag and key here is promised: add to the lists, never take away.
+
+use serde_json::Value;
+
+use crate::support::{Sandbox, testdata};
+
+const DECODING: &str = "--layout --kernel --activations --device";
+const CONVERTING: &str = "-o, --format --for --absmean --embeddings --fallback --lossy \
+    --split-size --zstd --dry-run --verify --force";
+
+#[test]
+fn every_command_keeps_its_flags() {
+    let commands: [(&str, &[&str]); 11] = [
+        ("convert", &[CONVERTING, DECODING]),
+        ("pack", &[CONVERTING, DECODING]),
+        (
+            "inspect",
+            &["--absmean --tensors --csv --markdown --html --measure-zstd --max-bits-per-weight"],
+        ),
+        ("verify", &["--against --text --max-kl --server --server-timeout", DECODING]),
+        (
+            "run",
+            &["-p, --prompt-file -n, --chat --temperature --top-p --seed --save-logits", DECODING],
+        ),
+        ("perplexity", &["--text --context", DECODING]),
+        ("bench decode", &["--prompt-tokens -n,", DECODING]),
+        ("bench gemv", &["--rows --columns --zero-densities --kernel --svg --device"]),
+        ("bench gemm", &["--sizes --kernel --device"]),
+        ("bench roofline", &["--svg"]),
+        ("bench checkpoint", &["--layers --masters"]),
+    ];
+    for (command, flags) in commands {
+        let help = Sandbox::new().run(command.split(' ').chain(["--help"])).exits(0).stdout;
+        let words: Vec<&str> = help.split([' ', '\n', '[']).collect();
+        for flag in flags.join(" ").split(' ').chain(["--json", "--threads", "--quiet"]) {
+            assert!(words.contains(&flag), "`{command}` lost {flag}");
+        }
+    }
+}
+
+#[track_caller]
+fn assert_keys(report: &Value, pointer: &str, keys: &str) {
+    assert_eq!((&report["schema"], report["warnings"].is_array()), (&1.into(), true));
+    let object = report.pointer(pointer).and_then(Value::as_object).unwrap();
+    for key in keys.split_whitespace() {
+        assert!(object.contains_key(key), "`{pointer}` lost `{key}`");
+    }
+}
+
+#[test]
+fn every_report_keeps_its_keys() {
+    const VERIFICATION: &str = "passed checks mean_kl top1_agreement loss sample";
+    const COUNTS: &str = "weight_count zero_count zero_density bits_per_weight";
+    let (sandbox, source) = (Sandbox::new(), testdata("bitnet"));
+    for (command, from, to) in
+        [("convert", source.as_str(), "a.gguf"), ("pack", "a.gguf", "b.gguf")]
+    {
+        let report = sandbox.json([command, from, "--format", "TQ1_0", "--verify", "-o", to]);
+        assert_keys(&report, "/outputs/0", "path parts format bytes verification");
+        assert_keys(&report, "/outputs/0/verification", VERIFICATION);
+        assert_keys(&report, "/warnings/0", "code message");
+    }
+    let report = sandbox.json(["inspect", "a.gguf"]);
+    assert_keys(&report, "/models/0", &format!("source file_bits_per_weight {COUNTS}"));
+    assert_keys(&report, "/models/0/projections", COUNTS);
+    assert_keys(&report, "/models/0/formats/bitcos", "fits max_scale_error bytes bits_per_weight");
+    assert_keys(&report, "/models/0/tensors/0", &format!("name shape type {COUNTS}"));
+    let report = sandbox.json(["verify", "a.gguf"]);
+    assert_keys(&report, "", VERIFICATION);
+    assert_keys(&report, "/checks/0", "name status detail");
+    assert_keys(
+        &sandbox.json(["run", "a.gguf", "-p", "And"]),
+        "",
+        "prompt_token_ids token_ids text",
+    );
+    std::fs::write(sandbox.path("text"), "And the king said").unwrap();
+    assert_keys(
+        &sandbox.json(["perplexity", "a.gguf", "--text", "text"]),
+        "",
+        "perplexity token_count",
+    );
+    let speeds = "prefill_tokens_per_second decode_tokens_per_second bytes_per_token kernel layout";
+    assert_keys(&sandbox.json(["bench", "decode", "a.gguf"]), "", speeds);
+}
+
+#[test]
+fn failures_keep_their_exit_codes_and_still_print_one_object() {
+    let (sandbox, source) = (Sandbox::new(), testdata("bonsai"));
+    let cases: [(&[&str], i32, &str); 3] = [
+        (&["convert", "--no-such-flag"], 2, "code message hint"),
+        (&["run", "missing", "-p", "a"], 2, "code message hint"),
+        (&["convert", &source, "--format", "tq1_0"], 2, "code message hint tensor"),
+    ];
+    for (arguments, code, keys) in cases {
+        assert_keys(
+            &sandbox.run([arguments, &["--json"]].concat()).exits(code).json(),
+            "/error",
+            keys,
+        );
+    }
+    let gated = sandbox.run(["inspect", &source, "--max-bits-per-weight", "1", "--json"]);
+    assert_keys(&gated.exits(1).json(), "", "models");
+}
+
+#[test]
+fn shells_get_completions() {
+    for shell in ["bash", "zsh", "fish", "powershell"] {
+        Sandbox::new().run(["completions", shell]).exits(0).says("split-size");
+    }
+}
