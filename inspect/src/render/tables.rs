@@ -3,7 +3,6 @@
 use serde::Serialize;
 use tritpack_ternary::text::{list, printable};
 
-use crate::formats::smallest;
 use crate::words::{count, percent, size};
 use crate::{Audit, Inspected, Inspection, Measures, TensorAudit};
 
@@ -185,13 +184,13 @@ pub(super) fn formats(audit: &Audit) -> Table {
     })
 }
 
-/// A row of the paper's Table I for each source, with its smallest format.
+/// A row of the paper's Table I for each source, then its real bits and its smallest format.
 pub(super) fn overview(inspection: &Inspection) -> Table {
     Table::of(&inspection.models, |model| {
         let paper = model.audit().and_then(|audit| audit.paper);
-        let best = model.audit().and_then(|audit| smallest(&audit.formats));
+        let best = model.audit().and_then(|audit| audit.smallest_format);
         let outcome = match (model, best) {
-            (_, Some((best, _))) => best.format.to_string(),
+            (_, Some(format)) => format.to_string(),
             (Inspected::Unreadable { .. }, _) => "unreadable".into(),
             (_, None) if model.error().is_some() => "damaged".into(),
             (_, None) => "not ternary".into(),
@@ -205,8 +204,8 @@ pub(super) fn overview(inspection: &Inspection) -> Table {
             ("5-trit", bits(paper.map(|row| row.five_trit_with_scale))),
             ("vs 2-bit", ratio(paper.map(|row| row.reduction_vs_two_bit))),
             ("vs 5-trit", ratio(paper.map(|row| row.reduction_vs_five_trit))),
+            ("stored", bits(model.audit().and_then(|audit| audit.ternary.bits_per_weight))),
             ("smallest", words(outcome)),
-            ("file", whole(best.map(|(_, bytes)| bytes), size)),
         ]
     })
 }
