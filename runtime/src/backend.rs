@@ -76,6 +76,9 @@ pub(crate) trait Backend<W: Weights> {
     /// Norms each query and key head, rotates them, extends the layer's cache and attends.
     fn attend(&mut self, layer: usize, head_norms: Option<&[W::Vector; 2]>) -> Result<()>;
 
+    /// Says that no later step feeds the cache, so tokens whose logits are not wanted may be dropped.
+    fn narrow(&mut self) {}
+
     /// Norms the residual stream, routes each token, and adds its experts' weighted outputs.
     fn experts(&mut self, norm: &W::Vector, mixture: &Mixture<W>) -> Result<()>;
 }

@@ -35,6 +35,9 @@ impl<W: Weights> Graph<W> {
         for (index, layer) in self.layers.iter().enumerate() {
             backend.project(Residual, Some(&layer.attention_norm), Projection::Qkv(&layer.qkv))?;
             backend.attend(index, layer.head_norms.as_ref())?;
+            if index + 1 == self.layers.len() {
+                backend.narrow();
+            }
             backend.project(
                 Attended,
                 layer.sub_norm.as_ref(),

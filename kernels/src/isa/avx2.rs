@@ -90,6 +90,9 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
             both!(total, sum => _mm256_add_epi32(total, sum))
         }
 
+        fn shift_ints(a: Ints, bits: i32) -> Ints {
+            both!(a => _mm256_sra_epi32(a, _mm_cvtsi32_si128(bits)))
+        }
         fn to_floats(a: Ints) -> Floats { both!(a => _mm256_cvtepi32_ps(a)) }
         fn load_i8(values: [i8; PANEL]) -> Floats {
             let halves: [i64; 2] = cast(values);

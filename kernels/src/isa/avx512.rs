@@ -56,6 +56,9 @@ impl Isa for Avx512 {
         fn merge(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn widen(total: __m512i, sum: __m512i) -> __m512i { _mm512_add_epi32(total, sum) }
 
+        fn shift_ints(a: __m512i, bits: i32) -> __m512i {
+            _mm512_sra_epi32(a, _mm_cvtsi32_si128(bits))
+        }
         fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn load_i8(values: [i8; PANEL]) -> __m512 {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(values)))

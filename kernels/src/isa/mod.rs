@@ -72,6 +72,8 @@ pub(crate) trait Isa: Copy {
     fn merge(self, a: Self::Partial, b: Self::Partial) -> Self::Partial;
     fn widen(self, total: Self::Ints, sum: Self::Partial) -> Self::Ints;
 
+    /// Each lane shifted right, keeping its sign.
+    fn shift_ints(self, a: Self::Ints, bits: i32) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
     fn load_i8(self, values: [i8; PANEL]) -> Self::Floats;
     fn load_f16(self, values: [u16; PANEL]) -> Self::Floats;
@@ -91,10 +93,10 @@ pub(crate) trait Isa: Copy {
         tritpack_ternary::bits::scatter(bits, mask)
     }
 
-    /// Writes the negative weights of a BITCOS block as a plane like `presence`, and returns the
+    /// Writes the positive weights of a BITCOS block as a plane like `presence`, and returns the
     /// number of sign bytes that it used.
     #[inline(always)]
-    fn negatives(self, presence: &[u8; 64], signs: &[u8; 64], out: &mut [u64; 8]) -> usize {
+    fn positives(self, presence: &[u8; 64], signs: &[u8; 64], out: &mut [u64; 8]) -> usize {
         // Looking the count up is one operation fewer than dividing it.
         static BYTES_FOR_BITS: [u8; 65] = {
             let (mut table, mut bits) = ([0; 65], 0_u8);
@@ -119,16 +121,17 @@ pub(crate) trait Isa: Copy {
         window.addr() - signs.as_ptr().addr()
     }
 
-    /// The codes of a BITCOS block for each four columns.
+    /// The 2-bit block with these planes of present and of positive weights.
     #[inline(always)]
-    fn bitcos_codes(self, presence: &[u8; 64], negative: Self::Bytes) -> [Self::Bytes; 8] {
+    fn two_bit_block(self, presence: Self::Bytes, positive: Self::Bytes) -> [Self::Bytes; 2] {
         // A code's low bit is set for zero and its high bit for +1.
-        let zero = self.xor(cast(*presence), cast([0xff_u8; 64]));
-        let positive = self.xor(cast(*presence), negative);
         let (even, odd) = (cast([0x55_u8; 64]), cast([0xaa_u8; 64]));
-        let first = self.xor(self.and(zero, even), self.and(self.double(positive), odd));
-        let second = self.xor(self.and(self.shift_right(zero, 1), even), self.and(positive, odd));
-        self.two_bit_codes([first, second])
+        let planes = [(presence, self.double(positive)), (self.shift_right(presence, 1), positive)];
+        let mut block = [presence; 2];
+        for (vector, (presence, positive)) in block.iter_mut().zip(planes) {
+            *vector = self.xor(self.xor(self.and(presence, even), even), self.and(positive, odd));
+        }
+        block
     }
 
     /// The codes of a 2-bit block for each four columns.
@@ -140,6 +143,35 @@ pub(crate) trait Isa: Copy {
             *codes = self.and(shifted, cast([3_u8; 64]));
         }
         codes
+    }
+
+    /// Adds a 2-bit block times 32 activations to four sums, which [`Self::collect`] joins. There
+    /// are four because a dot product takes four cycles to finish.
+    #[inline(always)]
+    fn dot_block(
+        self,
+        sums: &mut [Self::Partial; 4],
+        block: [Self::Bytes; 2],
+        quads: &[[i8; 4]; 8],
+    ) {
+        let codes = self.two_bit_codes(block);
+        for quad in 0..8 {
+            // Where the multiply takes a whole unsigned byte, a code need not be shifted down:
+            // its sum is just that power of four too large.
+            let in_place = self.and(block[quad / 4], cast([3_u8 << (2 * (quad % 4)); 64]));
+            let codes = if Self::BYTE_BIAS == 0 { codes[quad] } else { in_place };
+            sums[quad % 4] = self.dot(sums[quad % 4], codes, quads[quad]);
+        }
+    }
+
+    #[inline(always)]
+    fn collect(self, mut sums: [Self::Partial; 4]) -> Self::Partial {
+        if Self::BYTE_BIAS != 0 {
+            for place in 1..4 {
+                sums[place] = cast(self.shift_ints(cast(sums[place]), 2 * place as i32));
+            }
+        }
+        self.merge(self.merge(sums[0], sums[1]), self.merge(sums[2], sums[3]))
     }
 }
 

@@ -57,14 +57,14 @@ fn scatter(signs: uint8x16_t, presence: uint8x16_t) -> uint8x16_t {
     let low = vshlq_u8(vqtbl1q_u8(signs, byte), vnegq_s8(bit));
     let high = vqtbl1q_u8(signs, vaddq_u8(byte, vdupq_n_u8(1)));
     let mut signs = vorrq_u8(low, vshlq_u8(high, vsubq_s8(vdupq_n_s8(8), bit)));
-    let mut negative = vdupq_n_u8(0);
+    let mut scattered = vdupq_n_u8(0);
     for place in 0..8 {
         // The next sign stays level with the next place: where none is used, all move up.
         let mask = vdupq_n_u8(1 << place);
-        negative = vbslq_u8(mask, signs, negative);
+        scattered = vbslq_u8(mask, signs, scattered);
         signs = vbslq_u8(vtstq_u8(presence, mask), signs, vshlq_n_u8::<1>(signs));
     }
-    vandq_u8(negative, presence)
+    vandq_u8(scattered, presence)
 }
 
 type Bytes = [uint8x16_t; 4];
@@ -115,6 +115,7 @@ impl Isa for Neon {
         fn merge(a: Ints, b: Ints) -> Ints { each!(a, b => vaddq_s32(a, b)) }
         fn widen(total: Ints, sum: Ints) -> Ints { each!(total, sum => vaddq_s32(total, sum)) }
 
+        fn shift_ints(a: Ints, bits: i32) -> Ints { each!(a => vshlq_s32(a, vdupq_n_s32(-bits))) }
         fn to_floats(a: Ints) -> Floats { each!(a => vcvtq_f32_s32(a)) }
         fn load_i8(values: [i8; PANEL]) -> Floats {
             let quarters: [int16x4_t; 4] = cast([vmovl_s8(vget_low_s8(cast(values))), vmovl_high_s8(cast(values))]);
@@ -128,7 +129,7 @@ impl Isa for Neon {
         fn mul(a: Floats, b: Floats) -> Floats { each!(a, b => vmulq_f32(a, b)) }
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { each!(a, b, c => vfmaq_f32(c, a, b)) }
 
-        fn negatives(presence: &[u8; 64], signs: &[u8; 64], out: &mut [u64; 8]) -> usize {
+        fn positives(presence: &[u8; 64], signs: &[u8; 64], out: &mut [u64; 8]) -> usize {
             let (mut windows, mut used) = ([[0_u8; 8]; 8], 0);
             for (window, word) in windows.iter_mut().zip(cast::<_, [u64; 8]>(*presence)) {
                 window.copy_from_slice(&signs[used..used + 8]);

@@ -60,6 +60,10 @@ impl Isa for Scalar {
         self.merge(total, sum)
     }
 
+    fn shift_ints(self, a: Ints, bits: i32) -> Ints {
+        a.map(|sum| sum >> bits)
+    }
+
     fn to_floats(self, a: Ints) -> Floats {
         a.map(|sum| sum as f32)
     }

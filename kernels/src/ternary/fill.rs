@@ -112,18 +112,18 @@ fn two_bit(trits: &Trits) -> [[u32; PANEL]; 2] {
 /// Returns the presence bits, and adds the signs to their stream.
 #[inline(always)]
 fn bitcos(trits: &Trits, signs: &mut Vec<u8>) -> [u32; PANEL] {
-    let (mut presence, mut negative) = ([0; PANEL], [0; PANEL]);
+    let (mut presence, mut positive) = ([0; PANEL], [0; PANEL]);
     for (row, quads) in trits.iter().enumerate() {
         for (quad, &trits) in quads.iter().enumerate() {
             let bit = 2 * (quad % 4) + quad / 4;
             presence[row] |= (trits & LOW_BITS) << bit;
-            negative[row] |= (trits >> 1 & LOW_BITS) << bit;
+            positive[row] |= (!trits >> 1 & LOW_BITS) << bit;
         }
     }
     let word = |plane: &[u32; PANEL], i: usize| u64::from(plane[i]) | u64::from(plane[i + 1]) << 32;
     for i in (0..PANEL).step_by(2) {
         let end = signs.len() + word(&presence, i).count_ones().div_ceil(8) as usize;
-        signs.extend(bits::gather(word(&negative, i), word(&presence, i)).to_le_bytes());
+        signs.extend(bits::gather(word(&positive, i), word(&presence, i)).to_le_bytes());
         signs.truncate(end);
     }
     presence

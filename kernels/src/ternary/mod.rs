@@ -7,7 +7,7 @@
 //! - **2-bit.** A block is two vectors of codes, each the trit plus one. Bits `2j` and `2j + 1` of
 //!   byte `4r + b` in vector `v` hold column `16v + 4j + b` of row `r`.
 //! - **BITCOS.** A block is one vector of presence bits: bit `2j + v` of byte `4r + b` is that same
-//!   column. A second stream has a sign bit for each set presence bit. The signs of each 64-bit
+//!   column. A second stream has a bit for each set presence bit, set for +1. The signs of each 64-bit
 //!   presence word start on a byte, which costs 0.055 bits a weight and spares the kernels a shift
 //!   across words.
 //!

@@ -108,16 +108,11 @@ impl<S: Stream> Job for OneToken<'_, S> {
             for (segment, &correction) in matrix.segments.list.iter().zip(&tokens[0].corrections) {
                 let mut total = splat(correction.offset);
                 for blocks in tokens[0].blocks[segment.blocks.clone()].chunks(PARTIAL_BLOCKS) {
-                    // Four sums, because a dot product takes four cycles to finish.
                     let mut sums = [I::Partial::zeroed(); 4];
                     for quads in blocks {
-                        let codes = stream.next(isa);
-                        for quad in 0..8 {
-                            sums[quad % 4] = isa.dot(sums[quad % 4], codes[quad], quads[quad]);
-                        }
+                        isa.dot_block(&mut sums, stream.next(isa), quads);
                     }
-                    let sum = isa.merge(isa.merge(sums[0], sums[1]), isa.merge(sums[2], sums[3]));
-                    total = isa.widen(total, sum);
+                    total = isa.widen(total, isa.collect(sums));
                 }
                 let scale = matrix.scale(isa, scales, segment);
                 result = accumulate(isa, result, total, scale, correction);
@@ -149,7 +144,7 @@ impl<S: Stream> ManyTokens<'_, S> {
             let count = P.min(panels.end - first);
             for panel in 0..count {
                 for block in unpacked.iter_mut() {
-                    block[panel] = cast(stream.next(isa));
+                    block[panel] = cast(isa.two_bit_codes(stream.next(isa)));
                 }
             }
             let scales = std::array::from_fn(|p| matrix.panel_scales(first + p.min(count - 1)));

@@ -1,4 +1,4 @@
-//! Unpacks the blocks of either layout, one after another, to a code in each byte.
+//! Reads the blocks of either layout, one after another, as 2-bit blocks in registers.
 
 use bytemuck::{Pod, Zeroable, cast, cast_slice};
 
@@ -17,23 +17,22 @@ pub(super) trait Stream {
     #[inline(always)]
     fn begin(&mut self, _isa: impl Isa) {}
 
-    /// The next block's codes for each four columns.
-    fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 8];
+    fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 2];
 }
 
 pub(super) struct TwoBit<'a>(std::slice::Iter<'a, [[u8; 64]; 2]>);
 
 impl Stream for TwoBit<'_> {
     #[inline(always)]
-    fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 8] {
+    fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 2] {
         let [first, second] = self.0.next().expect("the panel is whole");
         isa.prefetch(first.as_ptr().wrapping_add(PREFETCH));
         isa.prefetch(second.as_ptr().wrapping_add(PREFETCH));
-        isa.two_bit_codes([cast(*first), cast(*second)])
+        [cast(*first), cast(*second)]
     }
 }
 
-/// The negative weights of the blocks to come.
+/// The positive weights of the blocks to come.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(super) struct Ring([[u64; 8]; AHEAD]);
@@ -57,7 +56,7 @@ impl Bitcos<'_> {
     fn scatter(&mut self, isa: impl Isa, block: usize) {
         let (presence, signs) = (self.presence, self.signs);
         let window = signs.first_chunk().expect("the signs are padded");
-        self.signs = &signs[isa.negatives(&presence[block], window, self.slot(block))..];
+        self.signs = &signs[isa.positives(&presence[block], window, self.slot(block))..];
     }
 }
 
@@ -70,14 +69,14 @@ impl Stream for Bitcos<'_> {
     }
 
     #[inline(always)]
-    fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 8] {
+    fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 2] {
         isa.prefetch(self.presence.as_ptr().cast::<u8>().wrapping_add(PREFETCH));
         isa.prefetch(self.signs.as_ptr().wrapping_add(PREFETCH));
-        let negative = cast(*self.slot(0));
+        let positive = cast(*self.slot(0));
         self.scatter(isa, AHEAD);
-        let codes = isa.bitcos_codes(&self.presence[0], negative);
+        let block = isa.two_bit_block(cast(self.presence[0]), positive);
         self.presence = &self.presence[1..];
-        codes
+        block
     }
 }
 
@@ -108,7 +107,8 @@ impl TernaryMatrix {
         for panel in trits.chunks_mut(PANEL * width) {
             for Segment { columns, .. } in &self.segments.list {
                 for start in columns.clone().step_by(BLOCK) {
-                    let codes: [[[i8; 4]; PANEL]; 8] = cast(stream.next(Scalar));
+                    let codes: [[[i8; 4]; PANEL]; 8] =
+                        cast(Scalar.two_bit_codes(stream.next(Scalar)));
                     for (lane, row) in panel.chunks_mut(width).enumerate() {
                         let codes = codes.iter().flat_map(|quad| quad[lane]);
                         let out = row[start..columns.end].iter_mut();

@@ -217,22 +217,19 @@ impl Backend<InMemory> for Batch {
         projection: Projection<'_, Matrix>,
     ) -> Result<()> {
         let Architecture { width, feed_forward, vocabulary, multipliers, .. } = self.architecture;
-        let values = match input {
-            Buffer::Residual => &self.residual,
-            Buffer::Attended => &self.attended,
-            Buffer::Hidden => &self.hidden,
+        let (values, columns) = match input {
+            Buffer::Residual => (&self.residual, width),
+            Buffer::Attended => {
+                (&self.attended, self.architecture.heads * self.architecture.head_size)
+            }
+            Buffer::Hidden => (&self.hidden, feed_forward),
         };
         let matrices = match projection {
             Projection::Qkv(matrices) => matrices.iter().collect(),
             Projection::Gated(matrices) => matrices.iter().collect(),
             Projection::Residual(matrix) | Projection::Head(matrix) => vec![matrix],
         };
-        let tokens = match (&projection, self.wanted) {
-            (Projection::Head(_), Logits::None) => 0,
-            (Projection::Head(_), Logits::Last) => 1,
-            _ => self.tokens,
-        };
-        let rows = values.chunks(values.len() / self.tokens).skip(self.tokens - tokens);
+        let rows = values.chunks(columns);
         let inputs = self.workers.prepare(&mut self.inputs, rows, norm, &matrices);
         let job = |column, matrix, up| Job { first_row: 0, column, inputs: &inputs, matrix, up };
         let own = |columns: usize| self.ranks.share(columns).start;
@@ -275,6 +272,18 @@ impl Backend<InMemory> for Batch {
         self.attention.run(&mut self.workers, layer, head_norms, &self.qkv, &mut self.attended);
         self.ranks.gather(&mut self.attended, heads * head_size, head_size);
         Ok(())
+    }
+
+    fn narrow(&mut self) {
+        let dropped = match self.wanted {
+            Logits::None => self.tokens,
+            Logits::Last => self.tokens - 1,
+            Logits::All => 0,
+        };
+        for buffer in [&mut self.residual, &mut self.attended] {
+            buffer.drain(..buffer.len() / self.tokens * dropped);
+        }
+        self.tokens -= dropped;
     }
 
     fn experts(&mut self, norm: &Vec<f32>, mixture: &Mixture<InMemory>) -> Result<()> {
