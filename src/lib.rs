@@ -17,9 +17,7 @@ mod verify;
 mod weights;
 
 pub use context::Context;
-pub use convert::{
-    Conversion, ConvertOptions, Detected, Embeddings, FormatPlan, Output, convert, pack,
-};
+pub use convert::{Conversion, ConvertOptions, Detected, Embeddings, Output, convert, pack};
 pub use decode::{DecodeOptions, Decoder, GenerateOptions, Generation, Perplexity};
 pub use inspect::{InspectOptions, inspect};
 pub use source::Source;

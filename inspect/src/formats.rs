@@ -5,8 +5,6 @@ use serde::{Serialize, Serializer};
 use tritpack_packer::{Engine, Format, Plan, PlanOptions};
 use tritpack_ternary::{ErrorKind, Model, Progress, Result, Survey};
 
-use crate::measures::per_weight;
-
 /// A model in one format. Sizes are exact, and `None` where the format does not fit.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -41,24 +39,31 @@ impl FormatAudit {
         progress: &Progress,
     ) -> Result<Self> {
         let plan = match Plan::new(model, surveys, format, &PlanOptions::default(), progress) {
-            Ok(plan) => plan,
-            Err(error) if error.kind() == ErrorKind::Refused => {
-                return Ok(Self::refused(format, &error));
-            }
-            Err(error) => return Err(error),
+            Err(error) if error.kind() != ErrorKind::Refused => return Err(error),
+            plan => plan,
         };
-        let bytes = plan.ternary_cost().bytes();
-        Ok(Self {
-            format,
-            fits: true,
-            reason: None,
-            max_scale_error: Some(plan.max_scale_error()),
-            bytes: Some(bytes),
-            bits_per_weight: per_weight(8 * bytes, model.ternary_weights()),
-            file_bytes: Some(plan.file_bytes()),
-            zstd_bytes: measure_zstd.then(|| plan.measure_zstd(progress)).transpose()?,
-            engines: plan.engines(),
-        })
+        let measured = plan.as_ref().ok().filter(|_| measure_zstd);
+        let zstd_bytes = measured.map(|plan| plan.measure_zstd(progress)).transpose()?;
+        Ok(Self { zstd_bytes, ..Self::planned(format, &plan) })
+    }
+
+    /// What a plan, or the refusal of one, comes to. For tritpack's own crates.
+    #[doc(hidden)]
+    pub fn planned(format: Format, plan: &Result<Plan>) -> Self {
+        match plan {
+            Err(reason) => Self::refused(format, reason),
+            Ok(plan) => Self {
+                format,
+                fits: true,
+                reason: None,
+                max_scale_error: Some(plan.max_scale_error()),
+                bytes: Some(plan.ternary_cost().bytes()),
+                bits_per_weight: plan.bits_per_weight(),
+                file_bytes: Some(plan.file_bytes()),
+                zstd_bytes: None,
+                engines: plan.engines(),
+            },
+        }
     }
 
     pub(crate) fn refused(format: Format, reason: &impl ToString) -> Self {

@@ -6,12 +6,14 @@ mod report;
 use std::collections::{BTreeMap, HashSet};
 
 pub use options::{ConvertOptions, Embeddings};
-pub use report::{Conversion, Detected, FormatPlan, Output};
+pub use report::{Conversion, Detected, Output};
 use tritpack_packer::{Destination, Plan};
 use tritpack_ternary::{Change, Model, Survey, text};
 
 use self::options::Target;
-use crate::{Context, Engine, Error, ErrorKind, Format, Progress, Result, Source, Warning};
+use crate::{
+    Context, Engine, Error, ErrorKind, Format, FormatAudit, Progress, Result, Source, Warning,
+};
 
 /// Writes a ternary checkpoint as GGUF, exactly or not at all.
 ///
@@ -22,8 +24,8 @@ use crate::{Context, Engine, Error, ErrorKind, Format, Progress, Result, Source,
 ///
 /// let folder = tempfile::tempdir()?;
 /// let options = ConvertOptions::default().formats([Format::Tq1_0]).output(folder.path());
-/// let report = tritpack::convert(&Source::new("testdata/trilm"), &options, &Context::default())?;
-/// assert!(report.outputs[0].path.ends_with("trilm-TQ1_0.gguf"));
+/// let report = tritpack::convert(&Source::new("testdata/llama3"), &options, &Context::default())?;
+/// assert!(report.outputs[0].path.ends_with("llama3-TQ1_0.gguf"));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn convert(source: &Source, options: &ConvertOptions, context: &Context) -> Result<Conversion> {
@@ -81,10 +83,9 @@ fn write(
     let surveys = surveys.collect::<Result<Vec<_>>>()?;
     let plans = plan(&model, &surveys, options, progress)?;
 
-    let detected = Detected::new(&model, &surveys);
     let mut report = Conversion {
-        formats: plans.iter().map(|(&f, plan)| (f, FormatPlan::new(plan, &detected))).collect(),
-        source: detected,
+        formats: plans.iter().map(|(&f, plan)| (f, FormatAudit::planned(f, plan))).collect(),
+        source: Detected::new(&model, &surveys),
         dry_run: options.dry_run,
         outputs: Vec::new(),
         warnings: opened.warnings.clone(),

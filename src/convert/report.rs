@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use tritpack_packer::{Destination, Plan};
 use tritpack_ternary::{Counts, Model, Survey};
 
-use crate::{Engine, Format, Result, Verification, Warning};
+use crate::{Engine, Format, FormatAudit, Verification, Warning};
 
 /// The report of [`convert`](crate::convert) and [`pack`](crate::pack).
 #[derive(Clone, Debug, Serialize)]
@@ -18,7 +18,7 @@ pub struct Conversion {
     /// Whether this was a dry run, which writes nothing.
     pub dry_run: bool,
     /// What each format that was considered comes to. A dry run considers all.
-    pub formats: BTreeMap<Format, FormatPlan>,
+    pub formats: BTreeMap<Format, FormatAudit>,
     /// The files, in the order of their formats. A dry run lists those that it could write.
     pub outputs: Vec<Output>,
     /// What the user should know.
@@ -73,42 +73,6 @@ impl Detected {
             zero_density: counts.zero as f64 / counts.total().max(1) as f64,
         }
     }
-
-    fn bits_per_weight(&self, plan: &Plan) -> f64 {
-        8.0 * plan.ternary_cost().bytes() as f64 / self.weight_count.max(1) as f64
-    }
-}
-
-/// A model in one format, under the options given. Sizes are exact, and `None` if it does not fit.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct FormatPlan {
-    /// Whether the format holds the model.
-    pub fits: bool,
-    /// Why it does not.
-    pub reason: Option<String>,
-    /// The size of the file, or of all its parts, before any compression.
-    pub file_bytes: Option<u64>,
-    /// What the ternary tensors take.
-    pub bits_per_weight: Option<f64>,
-    /// The largest relative change that rounding makes to a scale.
-    pub max_scale_error: Option<f32>,
-    /// The other engines that run the file correctly.
-    pub engines: Vec<Engine>,
-}
-
-impl FormatPlan {
-    pub(super) fn new(plan: &Result<Plan>, source: &Detected) -> Self {
-        let (reason, plan) = (plan.as_ref().err().map(ToString::to_string), plan.as_ref().ok());
-        Self {
-            fits: plan.is_some(),
-            reason,
-            file_bytes: plan.map(Plan::file_bytes),
-            bits_per_weight: plan.map(|plan| source.bits_per_weight(plan)),
-            max_scale_error: plan.map(Plan::max_scale_error),
-            engines: plan.map(Plan::engines).unwrap_or_default(),
-        }
-    }
 }
 
 /// One GGUF file, or one split.
@@ -153,7 +117,7 @@ impl Output {
             format: plan.format(),
             bytes,
             zero_density: source.zero_density,
-            bits_per_weight: source.bits_per_weight(plan),
+            bits_per_weight: plan.bits_per_weight().unwrap_or_default(),
             max_scale_error: plan.max_scale_error(),
             changes: plan.changes().to_vec(),
             engines: plan.engines(),

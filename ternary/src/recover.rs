@@ -212,7 +212,8 @@ mod tests {
 
     #[test]
     fn each_published_grid_is_found_and_negative_zero_is_zero() {
-        let scale_of: [(fn(usize) -> usize, usize, usize); 5] = [
+        type GroupOf = fn(usize) -> usize;
+        let scale_of: [(GroupOf, usize, usize); 5] = [
             (|_| 0, 10, 768),
             (|i| i / (5 * 768), 5, 768),
             (|i| i % 768 / 256, 10, 256),

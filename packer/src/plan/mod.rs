@@ -100,6 +100,12 @@ impl Plan {
         total
     }
 
+    /// The same in bits per weight, if there are any.
+    pub fn bits_per_weight(&self) -> Option<f64> {
+        let weights = self.model.ternary_weights();
+        (weights > 0).then(|| 8.0 * self.ternary_cost().bytes() as f64 / weights as f64)
+    }
+
     /// The largest relative change that rounding makes to a scale.
     pub fn max_scale_error(&self) -> f32 {
         max_scale_error(&self.choices)
