@@ -34,6 +34,33 @@ def encode(text: str) -> list[int]:
     return AutoTokenizer.from_pretrained(FOLDER).encode(text)
 
 
+def save_random(graph: str, settings: str, text: str) -> list[int]:
+    """Saves a dense model and the tokenizer anew, and their logits for `text` as `truth.npy`."""
+    import numpy as np
+    import transformers
+
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{graph}Config")(
+        vocab_size=512,
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=128,
+        # Large enough for attention, and so for rope, to matter.
+        initializer_range=0.15,
+        **json.loads(settings),
+    )
+    model = getattr(transformers, f"{graph}ForCausalLM")(config)
+    words = transformers.AutoTokenizer.from_pretrained(FOLDER)
+    model.save_pretrained("saved", max_shard_size="100KB")
+    words.save_pretrained("saved")
+    ids = transformers.AutoTokenizer.from_pretrained("saved").encode(text)
+    np.save("truth.npy", model(torch.tensor([ids])).logits[0].detach().numpy())
+    return ids
+
+
 def answer(repository: str, question: str) -> dict[str, object]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Checkpoint, Gguf};
-use crate::support::{Run, Sandbox, tool};
+use crate::support::{Run, Sandbox, mean_kl, read_logits, tool};
 
 const REPOSITORY: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -38,6 +38,29 @@ fn python_transformers_gives_the_same_ids_under_each_sentencepiece_setting() {
         let checkpoint =
             Checkpoint::of("paretoq").set("tokenizer_config.json", settings.parse().unwrap());
         assert_eq!(checkpoint.encode(text), oracle(&checkpoint.0, &["encode", text]), "{settings}");
+    }
+}
+
+#[test]
+#[ignore = "needs TRITPACK_PYTHON with transformers"]
+fn python_what_save_pretrained_writes_computes_what_transformers_does() {
+    let text = " And the king <|im_start|>said unto the people, 12345 Go ye up into the mountain";
+    let linear =
+        json!({ "rope_parameters": { "rope_type": "linear", "factor": 3.0, "rope_theta": 500.0 } });
+    let yarn =
+        json!({ "rope_parameters": { "rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0 } });
+    let experts = json!({ "num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": true });
+    for (graph, settings, tokenizer) in
+        [("Llama", linear, "paretoq"), ("Qwen3", yarn, "trilm"), ("Qwen3Moe", experts, "llama3")]
+    {
+        let Checkpoint(sandbox) = Checkpoint::of(tokenizer);
+        let ids = oracle(&sandbox, &["save_random", graph, &settings.to_string(), text]);
+        let ours =
+            sandbox.json(["run", "saved", "-p", text, "-n", "0", "--save-logits", "ours.npy"]);
+        assert_eq!(ours["prompt_token_ids"], ids, "{graph}");
+        let [truth, ours] = ["truth.npy", "ours.npy"].map(|file| read_logits(sandbox.path(file)));
+        // Dense weights round no activations, which leaves only the F16 cache.
+        assert!(mean_kl(&truth, &ours) < 1e-5, "{graph}");
     }
 }
 

@@ -117,8 +117,9 @@ impl Reader<'_> {
     fn floats(&self, name: &str, stored: &Stored) -> Result<(Tensor, Kind)> {
         let tensor = stored.plain(name)?;
         let (role, bytes) = (tensor.role(), &stored.bytes);
-        // In a narrow matrix of unknown use, equal magnitudes would prove nothing.
-        let is_matrix = stored.shape.rows() > 1 && stored.shape.columns() >= 32;
+        // In a mask, or in a narrow matrix of unknown use, equal magnitudes would prove nothing.
+        let is_matrix =
+            name.ends_with(".weight") && stored.shape.rows() > 1 && stored.shape.columns() >= 32;
         let float = tensor.encoding().and_then(|encoding| encoding.float());
         let Some(float) = float.filter(|_| role != Role::Other || is_matrix) else {
             return Ok((tensor, Kind::Dense));
