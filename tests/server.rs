@@ -23,7 +23,8 @@ impl Engine {
         command
             .args(["--host", "127.0.0.1", "--port", &free.port().to_string(), "-t", "1"])
             .args(arguments);
-        command.current_dir(sandbox.path("")).stdout(Stdio::null()).stderr(Stdio::null());
+        let log = fs::File::create(sandbox.path(&format!("{program}.log"))).unwrap();
+        command.current_dir(sandbox.path("")).stdout(Stdio::null()).stderr(log);
         let mut engine = Self { child: command.spawn().unwrap(), address: free.to_string() };
         while TcpStream::connect(free).is_err() {
             assert!(engine.child.try_wait().unwrap().is_none(), "{program} did not start");
@@ -93,13 +94,20 @@ fn ik_server_passes_over_two_rpc_workers() {
     let file = sandbox.convert("bitnet", "iq2_bn");
     let workers = [0, 1].map(|_| Engine::start(folder, "rpc-server", &sandbox, &[]));
     let rpc = format!("{},{}", workers[0].address, workers[1].address);
+    let devices = workers.each_ref().map(|worker| format!("RPC0[{}]", worker.address));
     let engine = Engine::start(
         folder,
         "llama-server",
         &sandbox,
-        &["-m", &file, "--rpc", &rpc, "-ngl", "99", "-ts", "1,1"],
+        &["-m", &file, "--rpc", &rpc, "-dev", &devices.join(","), "-ngl", "99", "-ts", "1,2"],
     );
     engine.verify(&sandbox, &file).exits(0).says("passed  server");
+    let log =
+        String::from_utf8_lossy(&fs::read(sandbox.path("llama-server.log")).unwrap()).into_owned();
+    assert!(
+        devices.iter().all(|device| log.contains(&format!("{device} KV buffer size"))),
+        "{log}"
+    );
     engine.verify(&sandbox, &sandbox.convert("llama3", "iq2_bn")).exits(1).says("FAILED  server");
 }
 

@@ -91,7 +91,8 @@ fn one_flipped_bit_in_any_tensor_fails_with_or_without_the_source() {
 fn another_setting_vocabulary_or_template_fails_by_name() {
     let sandbox = Sandbox::new();
     let file = sandbox.convert("bitnet", "tq1_0");
-    let cases: [(&str, fn(&mut Value), &str, &str); 6] = [
+    type Edit = fn(&mut Value);
+    let cases: [(&str, Edit, &str, &str); 6] = [
         ("config.json", |c| c["rope_theta"] = json!(10000), "hyperparameters", "rope base"),
         ("config.json", |c| c["hidden_act"] = json!("silu"), "hyperparameters", "activation"),
         ("config.json", |c| c["rms_norm_eps"] = json!(1e-3), "hyperparameters", "epsilon"),

@@ -200,11 +200,13 @@ impl Reference<'_> {
             let mut weights = vec![0.0; rows.len().next_multiple_of(4) * columns];
             tensor.read_values(first + rows.start..first + rows.end, &mut weights[..size])?;
             self.progress.advance(size as u64)?;
-            Ok((rows, lanes.chunks(columns).map(|lanes| products(&weights, lanes)).collect()))
+            Ok((
+                rows,
+                lanes.chunks(columns).map(|lanes| products(&weights, lanes)).collect::<Vec<_>>(),
+            ))
         };
         let own: Vec<_> = bands(self.ranks.share(height), columns).collect();
-        let own: Vec<(Range<usize>, Vec<Vec<[f32; LANES]>>)> =
-            own.into_par_iter().map(band).collect::<Result<_>>()?;
+        let own = own.into_par_iter().map(band).collect::<Result<Vec<_>>>()?;
         let mut out = vec![0.0; x.len() * height];
         for (rows, sums) in own {
             for (token, out) in out.chunks_mut(height).enumerate() {
