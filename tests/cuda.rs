@@ -109,6 +109,16 @@ fn gpu_logits_match_transformers_and_are_the_same_in_two_runs_and_layouts() {
     });
 }
 
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_runs_an_ordinary_model_as_the_cpu_does() {
+    // Without --absmean, these master weights are just floats.
+    let (sandbox, source) = (Sandbox::new(), testdata("falcon-e-master"));
+    let kl = mean_kl(&sandbox.logits(&source, &[]), &sandbox.logits(&source, &CUDA));
+    // Nothing is rounded to int8, so only the F16 queries and attention weights differ.
+    assert!(kl < 1e-5, "the mean KL is {kl}");
+}
+
 /// Generating takes other kernels than a prompt does: the GEMV, its attention, and the graph.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]

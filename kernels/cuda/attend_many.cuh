@@ -34,7 +34,8 @@ DEVICE void attend_many(const Attention& p) {
         UNROLL for (int i = 0; i < KEYS * PIECES / 128; ++i) {
             int key = i * (128 / PIECES) + threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
             bool present = base + key < end && piece * 8 < p.stride;
-            const u16* from = rows + cache + (present ? size_t(base + key) * p.stride + piece * 8 : 0);
+            const u16* from =
+                rows + cache + (present ? size_t(base + key) * p.stride + piece * 8 : 0);
             copy_async(shared_address(tile) + key * ROW + piece * 16, from, present);
         }
         commit_copies();
@@ -59,7 +60,8 @@ DEVICE void attend_many(const Attention& p) {
             UNROLL for (int n = 0; n < KEYS / 16; ++n) {
                 u32 keys[4];
                 int key = n * 16 + lane() / 16 * 8 + lane() % 8;
-                load_matrices(keys, shared_address(key_tile) + key * ROW + d * 32 + lane() / 8 % 2 * 16);
+                load_matrices(keys,
+                              shared_address(key_tile) + key * ROW + d * 32 + lane() / 8 % 2 * 16);
                 mma(scores[2 * n], queries[d], keys[0], keys[1]);
                 mma(scores[2 * n + 1], queries[d], keys[2], keys[3]);
             }
@@ -77,9 +79,11 @@ DEVICE void attend_many(const Attention& p) {
             new_top = max_lanes<4>(new_top);
             float fade = exp2f(top[half] - new_top);
             top[half] = new_top, mass[half] *= fade;
-            UNROLL for (int i = 0; i < SIZE / 4; ++i) sums[i / 2][half * 2 + i % 2] *= fade;
+            UNROLL for (int i = 0; i < SIZE / 4; ++i)
+                sums[i / 2][half * 2 + i % 2] *= fade;
             UNROLL for (int n = 0; n < KEYS / 8; ++n) {
-                float a = exp2f(scores[n][half * 2] - new_top), b = exp2f(scores[n][half * 2 + 1] - new_top);
+                float a = exp2f(scores[n][half * 2] - new_top),
+                      b = exp2f(scores[n][half * 2 + 1] - new_top);
                 mass[half] += a + b;
                 weights[n / 2][n % 2 * 2 + half] = to_halves(a, b);
             }
@@ -91,7 +95,8 @@ DEVICE void attend_many(const Attention& p) {
         UNROLL for (int n = 0; n < KEYS / 16; ++n) {
             UNROLL for (int d = 0; d < SIZE / 16; ++d) {
                 u32 values[4];
-                load_transposed(values, shared_address(value_tile) + (n * 16 + lane() % 16) * ROW + d * 32 + lane() / 16 * 16);
+                load_transposed(values, shared_address(value_tile) + (n * 16 + lane() % 16) * ROW +
+                                            d * 32 + lane() / 16 * 16);
                 mma(sums[2 * d], weights[n], values[0], values[1]);
                 mma(sums[2 * d + 1], weights[n], values[2], values[3]);
             }
@@ -104,14 +109,17 @@ DEVICE void attend_many(const Attention& p) {
         float* out = p.out + (size_t(token) * p.heads + head) * p.head_size + 2 * t;
         UNROLL for (int n = 0; n < SIZE / 8; ++n) {
             if (token >= p.tokens || n * 8 + 2 * t >= p.head_size) continue;
-            *reinterpret_cast<float2*>(out + n * 8) = {sums[n][half * 2] * share, sums[n][half * 2 + 1] * share};
+            *reinterpret_cast<float2*>(out + n * 8) = {sums[n][half * 2] * share,
+                                                       sums[n][half * 2 + 1] * share};
         }
     }
 }
 
-#define ATTEND_MANY(SIZE, KEYS)                                                                  \
+#define ATTEND_MANY(SIZE, KEYS)                                                                   \
     KERNEL(128) store_heads_##SIZE(const __grid_constant__ Attention p) { store_heads<SIZE>(p); } \
-    KERNEL(128) attend_many_##SIZE(const __grid_constant__ Attention p) { attend_many<SIZE, KEYS>(p); }
+    KERNEL(128) attend_many_##SIZE(const __grid_constant__ Attention p) {                         \
+        attend_many<SIZE, KEYS>(p);                                                               \
+    }
 
 ATTEND_MANY(64, 64)
 ATTEND_MANY(128, 64)

@@ -25,16 +25,22 @@ DEVICE void attend_one(const Attention& p) {
     __shared__ bool is_last;
     let_next_start();
 
-    int head = blockIdx.x, sharing = p.heads / p.kv_heads, kv_head = head / sharing;
-    int position = *p.position, length = max(TEAMS * DEPTH, position / int(gridDim.y) + 1);
-    int spans = position / length + 1, first = blockIdx.y * length, end = min(first + length, position + 1);
-    if (first >= end) return;
-    const u16 *keys = p.keys + cache_row(p, kv_head, 0), *values = p.values + cache_row(p, kv_head, 0);
-    for (size_t i = size_t(first) * p.stride + threadIdx.x * 64; i < size_t(end) * p.stride; i += ATTEND_THREADS * 64) {
+    int head = blockIdx.x % p.heads, span = blockIdx.x / p.heads, most_spans = gridDim.x / p.heads;
+    int sharing = p.heads / p.kv_heads, kv_head = head / sharing;
+    int position = *p.position, length = max(TEAMS * DEPTH, position / most_spans + 1);
+    int spans = position / length + 1, first = span * length,
+        end = min(first + length, position + 1);
+    // A block without positions keeps its place, or the next launch would put two blocks here.
+    if (first >= end) return await_inputs();
+    const u16 *keys = p.keys + cache_row(p, kv_head, 0),
+              *values = p.values + cache_row(p, kv_head, 0);
+    for (size_t i = size_t(first) * p.stride + threadIdx.x * 64; i < size_t(end) * p.stride;
+         i += ATTEND_THREADS * 64) {
         prefetch(keys + i), prefetch(values + i);
     }
     if (warp() < 3) {
-        Head<SIZE> own(p, warp() == 0 ? head : p.heads + (warp() - 1) * p.kv_heads + kv_head, position);
+        Head<SIZE> own(p, warp() == 0 ? head : p.heads + (warp() - 1) * p.kv_heads + kv_head,
+                       position);
         await_inputs();
         own.write(0, fresh[warp()]);
     }
@@ -42,7 +48,9 @@ DEVICE void attend_one(const Attention& p) {
     // Earlier positions were written by earlier passes, so they need not be awaited.
     int team = threadIdx.x / LANES, column = threadIdx.x % LANES * 8;
     bool inside = column < p.stride;
-    auto own_piece = [&](const u16* row) { return inside ? *reinterpret_cast<const uint4*>(row + column) : uint4{}; };
+    auto own_piece = [&](const u16* row) {
+        return inside ? *reinterpret_cast<const uint4*>(row + column) : uint4{};
+    };
     uint4 k[DEPTH], v[DEPTH];
     auto load = [&](int base) {
         UNROLL for (int i = 0; i < DEPTH; ++i) {
@@ -70,20 +78,24 @@ DEVICE void attend_one(const Attention& p) {
             if (at == position) k[i] = own_piece(fresh[1]), v[i] = own_piece(fresh[2]);
             widen(k[i], row);
             float dot = 0;
-            UNROLL for (int j = 0; j < 8; ++j) dot += query[j] * row[j];
+            UNROLL for (int j = 0; j < 8; ++j)
+                dot += query[j] * row[j];
             dot = sum_lanes<LANES>(dot) * factor;
             scores[i] = at < end ? dot : minus_infinity();
             new_top = fmaxf(new_top, scores[i]);
         }
-        UNROLL for (int gap = LANES; gap < 32; gap *= 2) new_top = fmaxf(new_top, __shfl_xor_sync(ALL_LANES, new_top, gap));
+        UNROLL for (int gap = LANES; gap < 32; gap *= 2)
+            new_top = fmaxf(new_top, __shfl_xor_sync(ALL_LANES, new_top, gap));
         float fade = exp2f(top - new_top);
         top = new_top, mass *= fade;
-        UNROLL for (int j = 0; j < 8; ++j) sums[j] *= fade;
+        UNROLL for (int j = 0; j < 8; ++j)
+            sums[j] *= fade;
         UNROLL for (int i = 0; i < DEPTH; ++i) {
             float weight = exp2f(scores[i] - top);
             mass += weight;
             widen(v[i], row);
-            UNROLL for (int j = 0; j < 8; ++j) sums[j] += weight * row[j];
+            UNROLL for (int j = 0; j < 8; ++j)
+                sums[j] += weight * row[j];
         }
         if ((base += TEAMS * DEPTH) >= end) break;
         load(base);
@@ -91,10 +103,12 @@ DEVICE void attend_one(const Attention& p) {
 
     UNROLL for (int gap = LANES; gap < 32; gap *= 2) {
         mass += __shfl_xor_sync(ALL_LANES, mass, gap);
-        UNROLL for (int j = 0; j < 8; ++j) sums[j] += __shfl_xor_sync(ALL_LANES, sums[j], gap);
+        UNROLL for (int j = 0; j < 8; ++j)
+            sums[j] += __shfl_xor_sync(ALL_LANES, sums[j], gap);
     }
     if (lane() < LANES) {
-        UNROLL for (int j = 0; j < 8; ++j) of_warp[warp()][column + j] = sums[j];
+        UNROLL for (int j = 0; j < 8; ++j)
+            of_warp[warp()][column + j] = sums[j];
         statistics[warp()] = {top, mass};
     }
     __syncthreads();
@@ -107,16 +121,17 @@ DEVICE void attend_one(const Attention& p) {
         top = max_lanes<ATTEND_WARPS>(own.x);
         float fade = exp2f(own.x - top);
         mass = sum_lanes<ATTEND_WARPS>(own.y * fade);
-        UNROLL for (int w = 0; w < ATTEND_WARPS; ++w) sum += of_warp[w][column] * __shfl_sync(ALL_LANES, fade, w);
+        UNROLL for (int w = 0; w < ATTEND_WARPS; ++w)
+            sum += of_warp[w][column] * __shfl_sync(ALL_LANES, fade, w);
     }
     if (spans == 1) {
         if (column < p.head_size) out[column] = sum / mass;
         return;
     }
 
-    auto partial = [&](int span) { return p.partials + (size_t(head) * gridDim.y + span) * (SIZE + 2); };
-    if (column < SIZE) partial(blockIdx.y)[column] = sum;
-    if (column == 0) partial(blockIdx.y)[SIZE] = top, partial(blockIdx.y)[SIZE + 1] = mass;
+    auto partial = [&](int i) { return p.partials + (size_t(head) * most_spans + i) * (SIZE + 2); };
+    if (column < SIZE) partial(span)[column] = sum;
+    if (column == 0) partial(span)[SIZE] = top, partial(span)[SIZE + 1] = mass;
     __syncthreads();
     if (threadIdx.x == 0) {
         // The barrier orders the block's writes before this release. The count wraps to zero.
@@ -130,7 +145,7 @@ DEVICE void attend_one(const Attention& p) {
     __syncthreads();
     if (!is_last || column >= p.head_size) return;
     top = -1e30f, mass = 0, sum = 0;
-    _Pragma("unroll 1") for (int base = 0; base < spans; base += 8) {
+    ROLLED for (int base = 0; base < spans; base += 8) {
         float3 parts[8];
         UNROLL for (int i = 0; i < 8; ++i) {
             const float* part = partial(min(base + i, spans - 1));
@@ -139,12 +154,17 @@ DEVICE void attend_one(const Attention& p) {
         UNROLL for (int i = 0; i < 8; ++i) {
             float new_top = fmaxf(top, parts[i].x), fade = exp2f(top - new_top);
             float weight = base + i < spans ? exp2f(parts[i].x - new_top) : 0;
-            top = new_top, mass = mass * fade + parts[i].y * weight, sum = sum * fade + parts[i].z * weight;
+            top = new_top, mass = mass * fade + parts[i].y * weight,
+            sum = sum * fade + parts[i].z * weight;
         }
     }
     out[column] = sum / mass;
 }
 
 KERNEL(ATTEND_THREADS, 2) attend_one_64(const __grid_constant__ Attention p) { attend_one<64>(p); }
-KERNEL(ATTEND_THREADS, 2) attend_one_128(const __grid_constant__ Attention p) { attend_one<128>(p); }
-KERNEL(ATTEND_THREADS, 2) attend_one_256(const __grid_constant__ Attention p) { attend_one<256>(p); }
+KERNEL(ATTEND_THREADS, 2) attend_one_128(const __grid_constant__ Attention p) {
+    attend_one<128>(p);
+}
+KERNEL(ATTEND_THREADS, 2) attend_one_256(const __grid_constant__ Attention p) {
+    attend_one<256>(p);
+}

@@ -19,7 +19,9 @@ struct Dense {
 };
 
 template <class T>
-DEVICE T read(const char* bytes) { return __ldg(reinterpret_cast<const T*>(bytes)); }
+DEVICE T read(const char* bytes) {
+    return __ldg(reinterpret_cast<const T*>(bytes));
+}
 
 // Byte i of a word less `zero`. Putting it in a float's mantissa is faster than converting it.
 DEVICE float byte_less(u32 bytes, int i, float zero) {
@@ -43,7 +45,8 @@ DEVICE float decode(const char* row, int columns, int g, float (&values)[16]) {
         return 1;
     } else if constexpr (ENCODING == Q8_0) {
         uint4 codes = read<uint4>(row + g * 16);
-        UNROLL for (int i = 0; i < 16; ++i) values[i] = byte_less(word(codes, i / 4) ^ 0x80808080, i % 4, 128);
+        UNROLL for (int i = 0; i < 16; ++i)
+            values[i] = byte_less(word(codes, i / 4) ^ 0x80808080, i % 4, 128);
         return from_half(read<u16>(row + columns + g / 2 * 2));
     } else if constexpr (ENCODING == Q4_K) {
         const char* block = row + g / 16 * 144;
@@ -54,7 +57,8 @@ DEVICE float decode(const char* row, int columns, int g, float (&values)[16]) {
         float scale = from_halves(head.x).x * (j < 4 ? a & 63 : (c & 15) | (a >> 2 & 48));
         float offset = from_halves(head.x).y * (j < 4 ? b & 63 : (c >> 4 & 15) | (b >> 2 & 48));
         UNROLL for (int i = 0; i < 16; ++i) {
-            values[i] = byte_less(word(codes, i / 4) >> j % 2 * 4 & 0x0f0f0f0f, i % 4, 0) * scale - offset;
+            values[i] =
+                byte_less(word(codes, i / 4) >> j % 2 * 4 & 0x0f0f0f0f, i % 4, 0) * scale - offset;
         }
         return 1;
     } else {
@@ -82,12 +86,12 @@ struct Stage {
 // Norms rows, pads them to whole sweeps, and orders each sweep so that lanes read side by side.
 KERNEL(256) stage_rows(const __grid_constant__ Stage p) {
     let_next_start();
+    Row<false> row(p.in, blockIdx.x, (p.in.columns + SWEEP - 1) / SWEEP * SWEEP);
     await_inputs();
-    int end = padded_columns(p.in, SWEEP);
-    float gain = p.in.norm ? measure_row<false>(p.in, blockIdx.x, end).gain : 1;
-    float4* row = p.staged + size_t(blockIdx.x) * (end / 4);
-    visit_row<false>(p.in, blockIdx.x, end, [&](int column, float4, float4 weighted) {
-        row[column / SWEEP * 128 + column / 4 % 4 * 32 + column / 16 % 32] = weighted * gain;
+    if (p.in.norm) row.measure();
+    float4* to = p.staged + size_t(blockIdx.x) * (row.end / 4);
+    row.visit([&](int column, float4 weighted) {
+        to[column / SWEEP * 128 + column / 4 % 4 * 32 + column / 16 % 32] = weighted * row.gain;
     });
 }
 
@@ -112,14 +116,16 @@ DEVICE void dense_product(const DenseProduct& p) {
     const char* rows = w.rows + (stored_tile * 16 + warp() * 2) * w.row_bytes;
     const float4* inputs[JOBS];
     UNROLL for (int j = 0; j < JOBS; ++j) {
-        inputs[j] = p.staged + size_t(min(first_job + j, p.jobs - 1) / p.jobs_per_row) * sweeps * 128;
+        inputs[j] =
+            p.staged + size_t(min(first_job + j, p.jobs - 1) / p.jobs_per_row) * sweeps * 128;
     }
 
     float totals[JOBS][4] = {};
-    _Pragma("unroll 1") for (int g = lane(); g * 16 < w.columns; g += 32) {
+    ROLLED for (int g = lane(); g * 16 < w.columns; g += 32) {
         float values[4][16], factors[4];
         UNROLL for (int r = 0; r < 4; ++r) {
-            factors[r] = decode<ENCODING>(rows + (r / 2 + r % 2 * 8) * w.row_bytes, w.columns, g, values[r]);
+            factors[r] =
+                decode<ENCODING>(rows + (r / 2 + r % 2 * 8) * w.row_bytes, w.columns, g, values[r]);
         }
         UNROLL for (int j = 0; j < JOBS; ++j) {
             float sums[4] = {};
@@ -127,10 +133,12 @@ DEVICE void dense_product(const DenseProduct& p) {
                 float4 x = inputs[j][g / 32 * 128 + i * 32 + lane()];
                 UNROLL for (int r = 0; r < 4; ++r) {
                     const float* v = values[r] + i * 4;
-                    sums[r] = fmaf(v[3], x.w, fmaf(v[2], x.z, fmaf(v[1], x.y, fmaf(v[0], x.x, sums[r]))));
+                    sums[r] =
+                        fmaf(v[3], x.w, fmaf(v[2], x.z, fmaf(v[1], x.y, fmaf(v[0], x.x, sums[r]))));
                 }
             }
-            UNROLL for (int r = 0; r < 4; ++r) totals[j][r] += sums[r] * factors[r];
+            UNROLL for (int r = 0; r < 4; ++r)
+                totals[j][r] += sums[r] * factors[r];
         }
     }
 
@@ -141,15 +149,16 @@ DEVICE void dense_product(const DenseProduct& p) {
         if (lane() == k) low = a, high = b;
     }
     int job = first_job + lane() / 2;
-    if (lane() < 2 * JOBS && job < p.jobs) deliver(p.out, job, tile, warp() * 2 + lane() % 2, low, high);
+    if (lane() < 2 * JOBS && job < p.jobs)
+        deliver(p.out, job, tile, warp() * 2 + lane() % 2, low, high);
 }
 
-#define DENSE(ENCODING)                                                            \
-    KERNEL(128) dense_one_##ENCODING(const __grid_constant__ DenseProduct p) {     \
-        dense_product<ENCODING, 1>(p);                                             \
-    }                                                                              \
-    KERNEL(128) dense_four_##ENCODING(const __grid_constant__ DenseProduct p) {    \
-        dense_product<ENCODING, 4>(p);                                             \
+#define DENSE(ENCODING)                                                         \
+    KERNEL(128) dense_one_##ENCODING(const __grid_constant__ DenseProduct p) {  \
+        dense_product<ENCODING, 1>(p);                                          \
+    }                                                                           \
+    KERNEL(128) dense_four_##ENCODING(const __grid_constant__ DenseProduct p) { \
+        dense_product<ENCODING, 4>(p);                                          \
     }
 
 DENSE(F32)

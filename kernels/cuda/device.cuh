@@ -9,6 +9,7 @@ using u64 = unsigned long long;
 #define DEVICE __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 constexpr u32 ALL_LANES = ~0u;
 
@@ -30,6 +31,15 @@ DEVICE void copy_async(u32 shared, const void* global, bool present = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
                  "r"(present ? 16 : 0)
                  : "memory");
+}
+
+// The same if `wanted`, and otherwise nothing, without the cost of a branch.
+DEVICE void copy_async_if(bool wanted, u32 shared, const void* global) {
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0;"
+        "@wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(shared),
+        "l"(global), "r"(u32(wanted))
+        : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -100,6 +110,19 @@ DEVICE float sum_lanes(float value) {
         value += __shfl_xor_sync(ALL_LANES, value, gap);
     }
     return value;
+}
+
+DEVICE u32 sum_of_lower_lanes(u32 own) {
+    u32 sum = own;
+    UNROLL for (int gap = 1; gap < 32; gap *= 2) {
+        // The shuffle says whether there is such a lane, which saves a comparison and a choice.
+        asm volatile(
+            "{ .reg .pred there; .reg .u32 lower; shfl.sync.up.b32 lower|there, %0, %1, 0, -1;"
+            "@there add.u32 %0, %0, lower; }"
+            : "+r"(sum)
+            : "r"(gap));
+    }
+    return sum - own;
 }
 
 template <int LANES = 32>

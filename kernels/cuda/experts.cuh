@@ -3,11 +3,11 @@
 #include "tokens.cuh"
 
 struct Mixture {
-    const float* scores;  // The router's, by token.
-    int* experts;         // By job: a token's `used` jobs are neighbours.
-    float* shares;        // By job.
-    int* queues;          // For each expert, room for all jobs.
-    int* queue_lengths;   // Zero between uses.
+    const float* scores;   // The router's, by token.
+    int* experts;          // By job: a token's `used` jobs are neighbours.
+    float* shares;         // By job.
+    int* queues;           // For each expert, room for all jobs.
+    int* queue_lengths;    // Zero between uses.
     const float* answers;  // By job.
     Output out;
     int tokens;
@@ -47,7 +47,8 @@ KERNEL(256) mix(const __grid_constant__ Mixture p) {
     let_next_start();
     await_inputs();
     if (blockIdx.x == 0 && blockIdx.y == 0) {
-        for (int expert = threadIdx.x; expert < p.count; expert += blockDim.x) p.queue_lengths[expert] = 0;
+        for (int expert = threadIdx.x; expert < p.count; expert += blockDim.x)
+            p.queue_lengths[expert] = 0;
     }
     size_t token = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= p.out.width) return;

@@ -59,7 +59,8 @@ struct Head {
             if (!has(i) || is_value) continue;
             // The angle is rounded to F32, as in training, and reduced in F64, which costs less
             // code than the general `sincosf`.
-            double half_turns = double(position * __ldg(p.frequencies + i * 32 + lane())) * 0.3183098861837907;
+            double half_turns =
+                double(position * __ldg(p.frequencies + i * 32 + lane())) * 0.3183098861837907;
             sincospif(float(half_turns - 2 * rint(half_turns / 2)), &turns[i].y, &turns[i].x);
             turns[i].x *= p.magnitude, turns[i].y *= p.magnitude;
             if (normed) weights[i] = {__ldg(norm + pair(i).x), __ldg(norm + pair(i).y)};
@@ -67,7 +68,8 @@ struct Head {
     }
 
     DEVICE void write(int token, u16* to) const {
-        const float* from = p.projected + (size_t(token) * (p.heads + 2 * p.kv_heads) + head) * p.head_size;
+        const float* from =
+            p.projected + (size_t(token) * (p.heads + 2 * p.kv_heads) + head) * p.head_size;
         float2 x[PAIRS];
         float squares = 0;
         UNROLL for (int i = 0; i < PAIRS; ++i) {

@@ -50,16 +50,26 @@ struct TwoBit {
 
     DEVICE static void fill_table(char*) {}
 
-    DEVICE static size_t start(const Ternary&, size_t record) { return record * TWO_BIT_RECORD; }
+    // Goes through the records from `first` on, `offset` bytes into each.
+    struct Walk {
+        const char* record;
+
+        DEVICE Walk(const Ternary& w, size_t first, int offset)
+            : record(w.records + first * TWO_BIT_RECORD + offset) {}
+
+        DEVICE const char* next() { return (record += TWO_BIT_RECORD) - TWO_BIT_RECORD; }
+    };
 
     DEVICE static void unpack_step(u32 codes, u32 (&fragments)[4]) {
-        UNROLL for (int j = 0; j < 4; ++j) fragments[j] = codes << 2 * j & TRIT_BITS;
+        UNROLL for (int j = 0; j < 4; ++j)
+            fragments[j] = codes << 2 * j & TRIT_BITS;
     }
 
     DEVICE static void unpack(const char* record, const char*, u32 (&steps)[STEPS][4]) {
         UNROLL for (int half = 0; half < 2; ++half) {
             uint4 codes = reinterpret_cast<const uint4*>(record)[half * 32 + lane()];
-            UNROLL for (int i = 0; i < 4; ++i) unpack_step(word(codes, i), steps[half * 4 + i]);
+            UNROLL for (int i = 0; i < 4; ++i)
+                unpack_step(word(codes, i), steps[half * 4 + i]);
         }
     }
 };
@@ -73,7 +83,8 @@ struct Fragments {
         for (int index = 0; index < 256; ++index) {
             u32 used = 0;
             for (int k = 0; k < 4; ++k) {
-                if (index >> (4 + k) & 1) entries[index] |= (index >> used++ & 1 ? 0xc0u : 0x40u) << 8 * k;
+                if (index >> (4 + k) & 1)
+                    entries[index] |= (index >> used++ & 1 ? 0xc0u : 0x40u) << 8 * k;
             }
             entries[index] |= used;
         }
@@ -83,10 +94,13 @@ struct Fragments {
 __device__ const Fragments FRAGMENTS;
 
 // Three ways to take fragment i of the eight that a presence word covers, and advance `signs`.
+// Those start rotated left by `SIGNS_AT`. A table is aligned to TABLE_ALIGNMENT.
+constexpr u32 TABLE_ALIGNMENT = 2048;
 
 // The table as published. Lanes that want different entries of one bank have to take turns.
 struct OneTable {
     static constexpr int COPIES = 1;
+    static constexpr int SIGNS_AT = 0;
 
     DEVICE static u32 take(const char* table, u32 presence, int i, u32& signs) {
         u32 present = presence >> 4 * i & 15;
@@ -96,17 +110,23 @@ struct OneTable {
     }
 };
 
-// A copy of the table in every lane's own bank. The logic unit is the bottleneck, so the address
-// is left to the multiplier, whose dot product picks a byte and scales it at once, and the entry
-// itself is the shift count.
+// A copy of the table in every lane's own bank, and five instructions for four weights. A dot
+// product picks the presence bits and scales them to an address at once. The signs rotate, which
+// keeps the next four where the address wants them, and the entry itself says how far.
 struct TablePerLane {
     static constexpr int COPIES = 32;
+    static constexpr int SIGNS_AT = 7;
 
     DEVICE static u32 take(const char* table, u32 presence, int i, u32& signs) {
-        u32 sixteen_times = (i % 2 ? presence : presence << 4) & 0xf0f0f0f0;
-        u32 row = __dp4a(sixteen_times, 128u << 8 * (i / 2), u32(lane()) * 4);
-        u32 entry = *reinterpret_cast<const u32*>(table + ((signs & 15) * 128 + row));
-        signs = __funnelshift_r(signs, 0, entry);
+        // The byte's lower four bits land where the signs go, which replace them.
+        u32 row = __dp4a(i % 2 ? presence : presence << 4, 128u << 8 * (i / 2),
+                         shared_address(table) + lane() * 4);
+        u32 entry;
+        asm("{ .reg .u32 address; lop3.b32 address, %1, %2, %3, 0xd8; ld.shared.u32 %0, [address]; "
+            "}"
+            : "=r"(entry)
+            : "r"(row), "r"(signs), "n"(15 << SIGNS_AT));
+        signs = __funnelshift_r(signs, signs, entry);
         return entry & TRIT_BITS;
     }
 };
@@ -115,6 +135,7 @@ struct TablePerLane {
 // permutation picks its sign, or a zero.
 struct NoTable {
     static constexpr int COPIES = 0;
+    static constexpr int SIGNS_AT = 0;
 
     DEVICE static u32 take(const char*, u32 presence, int i, u32& signs) {
         u32 present = presence >> 4 * i & 15;
@@ -133,37 +154,56 @@ struct Bitcos {
 
     DEVICE static void fill_table(char* table) {
         if constexpr (Way::COPIES > 0) {
-            _Pragma("unroll 4") for (int i = threadIdx.x; i < TABLE_BYTES / 4; i += blockDim.x) {
-                reinterpret_cast<u32*>(table)[i] = FRAGMENTS.entries[i / Way::COPIES];
+            _Pragma("unroll 4") for (int i = threadIdx.x * 4; i < TABLE_BYTES / 4;
+                                     i += blockDim.x * 4) {
+                auto entry = [&](int k) { return FRAGMENTS.entries[u32(i + k) / Way::COPIES]; };
+                *reinterpret_cast<uint4*>(table + i * 4) =
+                    Way::COPIES == 1 ? uint4{entry(0), entry(1), entry(2), entry(3)}
+                                     : uint4{entry(0), entry(0), entry(0), entry(0)};
             }
         }
     }
 
-    DEVICE static size_t start(const Ternary& w, size_t record) {
-        return size_t(__ldg(w.starts + record)) * 16;
-    }
+    // Each start is looked up a turn before it is needed.
+    struct Walk {
+        const char* records;
+        const u32* starts;
+        u32 start;
 
-    // May read, and ignore, eight bytes past the record.
+        DEVICE Walk(const Ternary& w, size_t first, int offset)
+            : records(w.records + offset), starts(w.starts + first), start(__ldg(starts)) {}
+
+        DEVICE const char* next() {
+            const char* record = records + size_t(start) * 16;
+            start = __ldg(++starts);
+            return record;
+        }
+    };
+
+    // May read, and ignore, twelve bytes past the record.
     DEVICE static void unpack(const char* record, const char* table, u32 (&steps)[STEPS][4]) {
         uint4 presence = reinterpret_cast<const uint4*>(record)[lane()];
         const u32* stream = reinterpret_cast<const u32*>(record + 32 * sizeof(uint4));
         u32 own = __popc(presence.x) + __popc(presence.y) + __popc(presence.z) + __popc(presence.w);
-        u32 cursor = own;
-        UNROLL for (int gap = 1; gap < 32; gap *= 2) {
-            u32 below = __shfl_up_sync(ALL_LANES, cursor, gap);
-            if (lane() >= gap) cursor += below;
-        }
-        cursor -= own;
-        // The cursor moves once per 32 weights, which makes four chains that do not wait for
-        // one another.
+        u32 cursor = sum_of_lower_lanes(own);
+        // Each 32 weights get a word of signs, which makes four chains that do not wait for one
+        // another. These loads conflict in their banks, so two chains share three.
         u32 signs[4];
+        UNROLL for (int chain = 0; chain < 4; chain += 2) {
+            const u32* words = stream + cursor / 32;
+            u32 low = __funnelshift_r(words[0], words[1], cursor),
+                high = __funnelshift_r(words[1], words[2], cursor);
+            signs[chain] = low,
+            signs[chain + 1] = __funnelshift_rc(low, high, __popc(word(presence, chain)));
+            cursor += __popc(word(presence, chain)) + __popc(word(presence, chain + 1));
+        }
         UNROLL for (int chain = 0; chain < 4; ++chain) {
-            signs[chain] = __funnelshift_r(stream[cursor / 32], stream[cursor / 32 + 1], cursor);
-            cursor += __popc(word(presence, chain));
+            signs[chain] = __funnelshift_l(signs[chain], signs[chain], Way::SIGNS_AT);
         }
         UNROLL for (int i = 0; i < 8; ++i) {
             UNROLL for (int chain = 0; chain < 4; ++chain) {
-                steps[2 * chain + i / 4][i % 4] = Way::take(table, word(presence, chain), i, signs[chain]);
+                steps[2 * chain + i / 4][i % 4] =
+                    Way::take(table, word(presence, chain), i, signs[chain]);
             }
         }
     }

@@ -30,7 +30,8 @@ DEVICE void deliver(const Output& out, int job, int tile, int g, float low, floa
     float* values = out.values + size_t(job) * out.width;
     if (out.finish >= SILU_GATE) {
         float positive = fmaxf(low, 0);
-        float gate = out.finish == SILU_GATE ? __fdividef(low, 1 + __expf(-low)) : positive * positive;
+        float gate =
+            out.finish == SILU_GATE ? __fdividef(low, 1 + __expf(-low)) : positive * positive;
         if (tile * 8 + g < out.width) values[tile * 8 + g] = gate * high;
         return;
     }
@@ -62,80 +63,96 @@ DEVICE float largest(float4 v) {
     return larger(larger(fabsf(v.x), fabsf(v.y)), larger(fabsf(v.z), fabsf(v.w)));
 }
 
-// Shares out a row among the block, as `visit(column, values, values times the norm's weights)`,
-// up to `end`, a multiple of GROUP. A warp visits one group at a time. Loads are issued in batches,
-// because a token's time is mostly the latency of these.
-template <bool ALIGNED, class Visit>
-DEVICE void visit_row(const Input& in, int row, int end, Visit visit) {
-    constexpr int BATCH = 4;
-    const float* values = in.values + size_t(row) * in.columns;
-    int stride = blockDim.x * 4;
-    _Pragma("unroll 1") for (int first = threadIdx.x * 4; first < end; first += BATCH * stride) {
-        float4 x[BATCH], weights[BATCH];
+// A row of the input, shared out among the block up to `end`, a multiple of GROUP. A warp holds
+// whole groups.
+//
+// A token's time is mostly the latency of this, so a row is read in batches of independent loads,
+// one that fits a batch is read once, and the norm's weights are read before the input is awaited.
+template <bool ALIGNED>
+struct Row {
+    static constexpr int BATCH = 4;
+    const Input& in;
+    const float* values;
+    int end;
+    float4 held[BATCH];  // The norm's weights, and then the values times those.
+    int held_from = -1;
+    float squares = 0;
+    float gain = 1;     // What the norm multiplies by, besides its weights.
+    float highest = 0;  // The largest magnitude after the norm.
+
+    DEVICE Row(const Input& in, int row, int end)
+        : in(in), values(in.values + size_t(row) * in.columns), end(end) {
+        load_weights(0);
+    }
+
+    DEVICE static int column(int from, int i) { return from + (i * blockDim.x + threadIdx.x) * 4; }
+
+    DEVICE void load_weights(int from) {
         UNROLL for (int i = 0; i < BATCH; ++i) {
-            int column = first + i * stride;
-            x[i] = load_four<ALIGNED>(values, column, in.columns);
-            weights[i] = in.norm ? load_four<ALIGNED>(in.norm, column, in.columns) : float4{1, 1, 1, 1};
-        }
-        UNROLL for (int i = 0; i < BATCH; ++i) {
-            if (first + i * stride < end) visit(first + i * stride, x[i], x[i] * weights[i]);
+            held[i] = {1, 1, 1, 1};
+            if (in.norm) held[i] = load_four<ALIGNED>(in.norm, column(from, i), in.columns);
         }
     }
-}
 
-struct Extremes {
-    float gain;     // What the norm multiplies by, besides its weights.
-    float largest;  // The largest magnitude after the norm.
+    // Calls `take(column, four weighted values)` with this thread's share.
+    template <class Take>
+    DEVICE void visit(Take take) {
+        ROLLED for (int from = 0; from < end; from += BATCH * 4 * blockDim.x) {
+            if (from != held_from) {
+                if (held_from >= 0) load_weights(from);
+                float4 x[BATCH];
+                UNROLL for (int i = 0; i < BATCH; ++i) {
+                    x[i] = load_four<ALIGNED>(values, column(from, i), in.columns);
+                }
+                UNROLL for (int i = 0; i < BATCH; ++i) {
+                    squares +=
+                        x[i].x * x[i].x + x[i].y * x[i].y + x[i].z * x[i].z + x[i].w * x[i].w;
+                    held[i] = held[i] * x[i];
+                }
+                held_from = from;
+            }
+            UNROLL for (int i = 0; i < BATCH; ++i) {
+                if (column(from, i) >= end) break;
+                take(column(from, i), held[i]);
+            }
+        }
+    }
+
+    // Finds the gain and the largest magnitude, in one pass and with one barrier.
+    DEVICE void measure() {
+        __shared__ float2 of_warp[32];
+        visit([&](int, float4 weighted) { highest = larger(highest, largest(weighted)); });
+        of_warp[warp()] = {sum_lanes(squares), max_magnitude(highest)};
+        __syncthreads();
+        float2 part = lane() < blockDim.x / 32 ? of_warp[lane()] : float2{};
+        if (in.norm) gain = rsqrtf(__fdividef(sum_lanes(part.x), in.columns) + in.epsilon);
+        highest = max_magnitude(part.y) * gain;
+    }
+
+    // Norms and rounds to int8. Column c goes to `codes[place(slots ? slots[c] : c)]`, where
+    // `place` keeps each aligned four together. A value is its code times its group's scale times
+    // the scale that is returned. One of the two is 1, so that per-token sums can stay integers.
+    template <class Place>
+    DEVICE float round(const int* slots, char* codes, float* group_scales, Place place) {
+        constexpr float SMALLEST_RANGE = 1e-5f, STEP = 1.0f / 127;
+        if (in.norm || in.per_token) measure();
+        visit([&](int column, float4 x) {
+            float range = in.per_token ? highest : max_magnitude(largest(x)) * gain;
+            range = larger(range, SMALLEST_RANGE);
+            group_scales[u32(column) / GROUP] = in.per_token ? 1 : range * STEP;
+            // Adding 1.5 x 2^23 rounds ties to even, into the low bits.
+            float factor = __fdividef(127, range) * gain;
+            auto code = [&](float value) { return __float_as_uint(fmaf(value, factor, 12582912)); };
+            u32 four = __byte_perm(__byte_perm(code(x.x), code(x.y), 0x40),
+                                   __byte_perm(code(x.z), code(x.w), 0x40), 0x5410);
+            if (!slots) {
+                *reinterpret_cast<u32*>(codes + place(column)) = four;
+                return;
+            }
+            ROLLED for (int i = 0; i < 4 && column + i < in.columns; ++i) {
+                codes[place(slots[column + i])] = char(four >> 8 * i);
+            }
+        });
+        return in.per_token ? larger(highest, SMALLEST_RANGE) * STEP : 1;
+    }
 };
-
-// Finds both in one pass and one barrier.
-template <bool ALIGNED>
-DEVICE Extremes measure_row(const Input& in, int row, int end) {
-    __shared__ float2 of_warp[32];
-    float squares = 0, most = 0;
-    visit_row<ALIGNED>(in, row, end, [&](int, float4 x, float4 weighted) {
-        squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
-        most = larger(most, largest(weighted));
-    });
-    of_warp[warp()] = {sum_lanes(squares), max_magnitude(most)};
-    __syncthreads();
-    float2 part = lane() < blockDim.x / 32 ? of_warp[lane()] : float2{};
-    float gain = in.norm ? rsqrtf(sum_lanes(part.x) / in.columns + in.epsilon) : 1;
-    return {gain, max_magnitude(part.y) * gain};
-}
-
-DEVICE int padded_columns(const Input& in, int multiple) {
-    return (in.columns + multiple - 1) / multiple * multiple;
-}
-
-// Norms a row and rounds it to int8. Column c goes to `codes[place(slots ? slots[c] : c)]`, where
-// `place` keeps each aligned four together. A value is its code times its group's scale times the
-// scale that is returned; one of the two is 1, so that per-token sums stay integers to the end.
-template <bool ALIGNED, class Place>
-DEVICE float round_row(const Input& in, int row, const int* slots, char* codes, float* group_scales,
-                       Place place) {
-    constexpr float SMALLEST_RANGE = 1e-5f;
-    int end = padded_columns(in, 2 * GROUP);
-    Extremes whole = in.norm || in.per_token ? measure_row<ALIGNED>(in, row, end) : Extremes{1, 0};
-    float token_range = larger(whole.largest, SMALLEST_RANGE), token_factor = 127 / token_range;
-    visit_row<ALIGNED>(in, row, end, [&](int column, float4, float4 weighted) {
-        float4 x = weighted * whole.gain;
-        float factor = token_factor, scale = 1;
-        if (!in.per_token) {
-            float range = larger(max_magnitude(largest(x)), SMALLEST_RANGE);
-            factor = 127 / range, scale = range / 127;
-        }
-        if (lane() == 0) group_scales[column / GROUP] = scale;
-        auto code = [&](float value) { return __float2int_rn(value * factor); };
-        u32 four = __byte_perm(__byte_perm(code(x.x), code(x.y), 0x40),
-                               __byte_perm(code(x.z), code(x.w), 0x40), 0x5410);
-        if (!slots) {
-            *reinterpret_cast<u32*>(codes + place(column)) = four;
-            return;
-        }
-        _Pragma("unroll 1") for (int i = 0; i < 4 && column + i < in.columns; ++i) {
-            codes[place(slots[column + i])] = char(four >> 8 * i);
-        }
-    });
-    return in.per_token ? token_range / 127 : 1;
-}

@@ -15,7 +15,7 @@ KERNEL(256) embed_dense(const __grid_constant__ Embed<Dense> p) {
     await_inputs();
     const char* row = p.w.rows + p.tokens[blockIdx.x] * p.w.row_bytes;
     float* out = p.out.values + size_t(blockIdx.x) * p.out.width;
-    _Pragma("unroll 1") for (int g = threadIdx.x; g * 16 < p.out.width; g += blockDim.x) {
+    ROLLED for (int g = threadIdx.x; g * 16 < p.out.width; g += blockDim.x) {
         float values[16], factor;
         switch (p.w.encoding) {
             case F32: factor = decode<F32>(row, p.w.columns, g, values); break;
@@ -42,9 +42,11 @@ KERNEL(256) embed_ternary(const __grid_constant__ Embed<Ternary> p) {
         int slot = w.slots ? w.slots[column] : column, step = slot / 32 % STEPS;
         size_t record = size_t(token / 16) * w.records_per_tile + slot / RECORD_COLUMNS;
         int owner = g * 4 + slot / 4 % 4, fragment = slot / 16 % 2 * 2 + high;
-        char codes = w.records[record * TWO_BIT_RECORD + step / 4 * 512 + owner * 16 + step % 4 * 4 + slot % 4];
+        char codes = w.records[record * TWO_BIT_RECORD + step / 4 * 512 + owner * 16 +
+                               step % 4 * 4 + slot % 4];
         int trit = static_cast<signed char>(codes << 2 * fragment) >> 6;
-        float scale = own(scale_pair(w, w.scales + record * w.scale_bytes, w.slots ? step : step / 4, g));
+        float scale =
+            own(scale_pair(w, w.scales + record * w.scale_bytes, w.slots ? step : step / 4, g));
         p.out.values[size_t(blockIdx.x) * p.out.width + column] =
             trit * scale * own(row_scale_pair(w, token / 16, g)) * p.out.factor;
     }
@@ -57,7 +59,8 @@ DEVICE u64 ranked(float value, u32 index) {
 }
 
 DEVICE u64 best_of_lanes(u64 key) {
-    UNROLL for (int gap = 16; gap > 0; gap /= 2) key = max(key, __shfl_xor_sync(ALL_LANES, key, gap));
+    UNROLL for (int gap = 16; gap > 0; gap /= 2)
+        key = max(key, __shfl_xor_sync(ALL_LANES, key, gap));
     return key;
 }
 

@@ -11,9 +11,8 @@ pub const STEP: usize = 32;
 pub const STEPS: usize = 8;
 pub const RECORD_COLUMNS: usize = STEP * STEPS;
 pub const TWO_BIT_RECORD: usize = 1024;
-pub const GEMV_WARPS: usize = 16;
-pub const RING: usize = 5;
-pub const GEMM_STAGES: usize = 4;
+pub const GEMV_WARPS: usize = 32;
+pub const RING: usize = 4;
 pub const GEMM_TILES: usize = 16;
 pub const SWEEP: usize = 512;
 
@@ -36,7 +35,7 @@ structs! {
         tiles, records_per_tile, largest_record, scale_bytes, half_scales: u32;
         padding: Padding;
     }
-    Gemv { w: Ternary; input: Input; out: Output; experts: Address; tiles_per_block, warps_per_tile: u32; }
+    Gemv { w: Ternary; input: Input; out: Output; experts: Address; tiles_per_block, split: u32; }
     Rounded { codes, group_scales, token_scales: Address; codes_per_row, groups_per_row: u32; }
     Round { input: Input; rounded: Rounded; slots: Address; }
     Expand { w: Ternary; two_bit: Address; first_record, records: u64; }

@@ -114,7 +114,7 @@ impl Attention {
         let [query_norm, key_norm] =
             norms.map_or([0; 2], |norms| norms.each_ref().map(|norm| norm.span(0, size)));
         // One block for each processor leaves the other half of it to the next kernel.
-        let spans = (self.gpu.card().processors / queries).max(1);
+        let blocks = self.gpu.card().processors.max(queries);
         let argument = abi::Attention {
             projected: projected.span(0, tokens * (queries + 2 * keys) * size),
             out: out.reserve(tokens * queries * size)?,
@@ -125,7 +125,7 @@ impl Attention {
             key_norm,
             frequencies: self.frequencies.span(0, size / 2),
             position: batch.position(self.capacity),
-            partials: self.partials.reserve(queries * spans * (self.padded_size + 2))?,
+            partials: self.partials.reserve(blocks * (self.padded_size + 2))?,
             arrivals: self.arrivals.reserve(queries)?,
             tokens: tokens as u32,
             heads: queries as u32,
@@ -140,7 +140,7 @@ impl Attention {
         };
         let [one, store, many] = self.kernels;
         if tokens == 1 {
-            self.gpu.launch(Launch::new(one, [queries, spans, 1], 512, &argument));
+            self.gpu.launch(Launch::new(one, [blocks, 1, 1], 512, &argument));
         } else {
             self.gpu.launch(Launch::new(
                 store,

@@ -31,6 +31,18 @@ pub struct Card {
     pub(super) shared_bytes: usize,
 }
 
+impl Card {
+    /// Whether a kernel may start before the last has ended. See `device.cuh`.
+    pub(super) fn overlaps_kernels(&self) -> bool {
+        self.capability >= (9, 0)
+    }
+
+    /// Whether it has the products of `hopper.cuh`, which later cards lack again.
+    pub(super) fn is_hopper(&self) -> bool {
+        self.capability == (9, 0)
+    }
+}
+
 fn old_driver(found: &str) -> Error {
     let message =
         format!("the NVIDIA driver is too old: it supports {found}, and CUDA 12.4 is needed");

@@ -21,6 +21,18 @@ type Result<T> = std::result::Result<T, DriverError>;
 
 const PTX: &str = include_str!("../../cuda/kernels.ptx");
 
+/// The PTX is for sm_80. What later cards add is in it as comments, marked with their target.
+fn ptx_for(card: &Card) -> Ptx {
+    let raised = |target: &str| {
+        PTX.replacen(".target sm_80", &format!(".target {target}"), 1).replace("//sm_90 ", "")
+    };
+    Ptx::from_src(match (card.is_hopper(), card.overlaps_kernels()) {
+        (true, _) => raised("sm_90a").replace("//sm_90a ", ""),
+        (_, true) => raised("sm_90"),
+        _ => PTX.to_owned(),
+    })
+}
+
 struct Graph(CudaGraph);
 
 // SAFETY: a graph may be used from any thread, one at a time, which `&mut Queue` ensures.
@@ -28,9 +40,7 @@ unsafe impl Send for Graph {}
 
 pub(super) struct Queue {
     stream: Arc<CudaStream>,
-    /// Whether a kernel may start before the last has ended. See `device.cuh`.
-    overlaps: bool,
-    shared_bytes: usize,
+    card: Card,
     /// Compiled by the driver at the first launch, and cached by it on disk.
     module: Option<Arc<CudaModule>>,
     functions: HashMap<&'static str, CudaFunction>,
@@ -43,8 +53,7 @@ impl Queue {
     pub fn new(stream: &Arc<CudaStream>, card: &Card) -> Self {
         Self {
             stream: stream.clone(),
-            overlaps: card.capability >= (9, 0),
-            shared_bytes: card.shared_bytes,
+            card: card.clone(),
             module: None,
             functions: HashMap::new(),
             pending: Vec::new(),
@@ -84,18 +93,10 @@ impl Queue {
         }
         let module = match &mut self.module {
             Some(module) => module,
-            unloaded => {
-                let ptx = match self.overlaps {
-                    true => {
-                        PTX.replacen(".target sm_80", ".target sm_90", 1).replace("//sm_90 ", "")
-                    }
-                    false => PTX.to_owned(),
-                };
-                unloaded.insert(self.stream.context().load_module(Ptx::from_src(ptx))?)
-            }
+            none => none.insert(self.stream.context().load_module(ptx_for(&self.card))?),
         };
         let function = module.load_function(kernel)?;
-        let dynamic = self.shared_bytes as i32 - function.shared_size_bytes()?;
+        let dynamic = self.card.shared_bytes as i32 - function.shared_size_bytes()?;
         function.set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)?;
         // Kernels can only share a processor if they agree on how much of its cache is set aside.
         function.set_attribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
@@ -108,7 +109,7 @@ impl Queue {
         self.last
             .iter()
             .enumerate()
-            .try_for_each(|(i, launch)| self.launch(launch, self.overlaps && i > 0))
+            .try_for_each(|(i, launch)| self.launch(launch, self.card.overlaps_kernels() && i > 0))
     }
 
     fn launch(&self, launch: &Launch, early: bool) -> Result<()> {

@@ -2,9 +2,7 @@
 
 use tritpack_ternary::{Float, Progress, Result};
 
-use super::abi::{
-    self, GEMM_STAGES, GEMM_TILES, GEMV_WARPS, GROUP, Launch, RING, TILE, TWO_BIT_RECORD,
-};
+use super::abi::{self, GEMM_TILES, GEMV_WARPS, GROUP, Launch, RING, TILE, TWO_BIT_RECORD};
 use super::pack::{Cuts, pack};
 use super::product::{Product, Workspace};
 use super::{Buffer, Gpu, Stack};
@@ -60,11 +58,8 @@ impl TernaryMatrix {
         }
         match layout {
             Layout::TwoBit => starts.clear(),
-            // The kernels look a little past the end of both.
-            Layout::Bitcos => {
-                starts.push(0);
-                records.extend([0; 16]);
-            }
+            // The kernels read every record as if it were the largest.
+            Layout::Bitcos => records.extend([0; TWO_BIT_RECORD]),
         }
         let [slots, step_groups] = cuts.tables();
         let buffers = [
@@ -132,35 +127,53 @@ impl TernaryMatrix {
         })
     }
 
+    /// Whether no scale changes along a row, so that its sum can stay an integer.
+    fn is_whole(&self, product: &Product) -> bool {
+        product.input.per_token != 0 && !self.cuts.grouped && self.cuts.slots <= LONGEST_INTEGER_ROW
+    }
+
     /// The launch, unless a row of activations is too long for the card's shared memory.
     fn gemv(&self, gpu: &Gpu, product: &Product) -> Option<Launch> {
-        const STATIC_BYTES: usize = 2 << 10;
-        let (kernel, table_bytes) = match (self.layout, self.cuts.padded, self.unpacking) {
-            (Layout::TwoBit, false, _) => ("gemv_two_bit", 0),
-            (Layout::TwoBit, true, _) => ("gemv_two_bit_padded", 0),
-            (Layout::Bitcos, true, _) => ("gemv_bitcos_padded", 32 << 10),
-            (Layout::Bitcos, _, Unpacking::TablePerLane) => ("gemv_bitcos", 32 << 10),
-            (Layout::Bitcos, _, Unpacking::OneTable) => ("gemv_bitcos_one_table", 1 << 10),
-            (Layout::Bitcos, _, Unpacking::NoTable) => ("gemv_bitcos_no_table", 0),
+        const STATIC_BYTES: usize = 3 << 10;
+        const TABLE_ALIGNMENT: usize = 2 << 10;
+        const TABLE_BYTES: usize = 32 << 10;
+        let (card, whole) = (gpu.card(), self.is_whole(product));
+        let (kernel, table_bytes) = match (self.layout, self.unpacking) {
+            (Layout::TwoBit, _) if self.cuts.padded => ("gemv_two_bit_padded", 0),
+            (Layout::TwoBit, _) if whole => ("gemv_two_bit_whole", 0),
+            (Layout::TwoBit, _) => ("gemv_two_bit_grouped", 0),
+            _ if self.cuts.padded => ("gemv_bitcos_padded", TABLE_BYTES),
+            (_, Unpacking::OneTable) => ("gemv_bitcos_one_table", TABLE_BYTES / 32),
+            (_, Unpacking::NoTable) => ("gemv_bitcos_no_table", 0),
+            _ if whole => ("gemv_bitcos_whole", TABLE_BYTES),
+            _ => ("gemv_bitcos_grouped", TABLE_BYTES),
         };
-        let ring_bytes = RING * (self.abi.scale_bytes + self.abi.largest_record) as usize;
-        let bytes =
-            |warps| table_bytes + warps * ring_bytes + self.cuts.slots + 4 * self.groups_per_row();
-        let fits = |&warps: &usize| bytes(warps) + STATIC_BYTES <= gpu.card().shared_bytes;
-        let warps = [GEMV_WARPS, GEMV_WARPS / 2].into_iter().find(fits)?;
-        // Every block rounds the input for itself, so one block for each processor is the best.
+        let bytes = |table_bytes, record_bytes, warps| {
+            let rings = warps * RING * (self.abi.scale_bytes as usize + record_bytes);
+            TABLE_ALIGNMENT + table_bytes + rings + self.cuts.slots + 4 * self.groups_per_row()
+        };
+        // The warps decide where floats are added, so their number must not depend on the layout.
+        let fits = |&warps: &usize| {
+            bytes(TABLE_BYTES, TWO_BIT_RECORD, warps) + STATIC_BYTES <= card.shared_bytes
+        };
+        // A matrix that the rings nearly hold leaves half of each processor to the next launch.
         let (tiles, jobs) = (self.abi.tiles as usize, product.jobs);
-        let tiles_per_block = (tiles * jobs).div_ceil(gpu.card().processors).min(warps);
+        let is_small =
+            tiles * jobs * self.cuts.records_per_tile() <= card.processors * GEMV_WARPS * RING;
+        let warps = (usize::from(is_small)..3).map(|halvings| GEMV_WARPS >> halvings).find(fits)?;
+        // Every block rounds the input for itself, so one block for each processor is the best.
+        let blocks = tiles.div_ceil(warps).max(card.processors / jobs);
+        let tiles_per_block = tiles.div_ceil(blocks);
         let gemv = abi::Gemv {
             w: self.abi,
             input: product.input,
             out: product.out,
             experts: product.routes.experts,
             tiles_per_block: tiles_per_block as u32,
-            warps_per_tile: (warps / tiles_per_block) as u32,
+            split: (warps / tiles_per_block).ilog2(),
         };
-        let grid = [tiles.div_ceil(tiles_per_block), jobs, 1];
-        Some(Launch::new(kernel, grid, 32 * warps, &gemv).with_shared(bytes(warps)))
+        let shared_bytes = bytes(table_bytes, self.abi.largest_record as usize, warps);
+        Some(Launch::new(kernel, [blocks, jobs, 1], 32 * warps, &gemv).with_shared(shared_bytes))
     }
 
     pub fn gemm(
@@ -171,15 +184,13 @@ impl TernaryMatrix {
     ) -> Result<()> {
         /// How many bytes of BITCOS experts are expanded at a time, unless one alone is larger.
         const EXPANDED_BYTES: usize = 64 << 20;
-        let one_sum = product.input.per_token != 0
-            && !self.cuts.grouped
-            && self.cuts.slots <= LONGEST_INTEGER_ROW;
-        let (kernel, jobs_per_block) = match (one_sum, self.cuts.padded) {
-            (true, _) => ("gemm_whole", 128),
-            (_, false) => ("gemm_grouped", 64),
-            (_, true) => ("gemm_padded", 64),
+        let (kernel, jobs_per_block, stages) = match self.is_whole(product) {
+            true if space.gpu.card().is_hopper() => ("gemm_whole_hopper", 128, 6),
+            true => ("gemm_whole", 128, 4),
+            false if self.cuts.padded => ("gemm_padded", 64, 4),
+            false => ("gemm_grouped", 64, 4),
         };
-        let shared_bytes = GEMM_STAGES * (GEMM_TILES * TWO_BIT_RECORD / 2 + jobs_per_block * GROUP);
+        let shared_bytes = stages * (GEMM_TILES * TWO_BIT_RECORD / 2 + jobs_per_block * GROUP);
         let tiles = self.abi.tiles as usize;
         let expert_records = tiles * self.cuts.records_per_tile();
         let at_a_time = match self.layout {

@@ -31,6 +31,15 @@ fn normed(row: &[f32], weights: &[f32]) -> Vec<f32> {
     row.iter().zip(weights).map(|(value, weight)| value * gain * weight).collect()
 }
 
+fn rounded(row: &[f32], grouping: Activations) -> Vec<f32> {
+    let groups = row.chunks(if grouping == Activations::Token { row.len() } else { 128 });
+    let round = |group: &[f32]| {
+        let factor = 127.0 / group.iter().fold(1e-5, |max, value| value.abs().max(max));
+        group.iter().map(|value| (value * factor).round_ties_even() / factor).collect::<Vec<_>>()
+    };
+    groups.flat_map(round).collect()
+}
+
 fn download(buffer: &Buffer<f32>, count: usize) -> Vec<f32> {
     let mut values = vec![f32::NAN; count];
     buffer.read(&mut values).unwrap();
@@ -181,7 +190,8 @@ fn gpu_stacked_projections_norm_round_and_finish() {
         for (tokens, grouping) in [1, 70].into_iter().flat_map(|t| GROUPINGS.map(|g| (t, g))) {
             let (values, mut space) =
                 (floats(&mut random, tokens * columns), Workspace::new(&gpu, grouping, EPSILON));
-            let sums = products(&[&a, &b], values.chunks(columns).map(|row| normed(row, &norm)));
+            let rows = values.chunks(columns).map(|row| rounded(&normed(row, &norm), grouping));
+            let sums = products(&[&a, &b], rows);
             let gated = |gate: fn(f32) -> f32| {
                 sums.chunks(86).flat_map(|s| (0..43).map(move |i| gate(s[i]) * s[43 + i])).collect()
             };
@@ -197,8 +207,8 @@ fn gpu_stacked_projections_norm_round_and_finish() {
                 let [found, other] = matrices
                     .map(|matrix| project(&mut space, &matrix, &values, Some(&norm), finish));
                 assert_eq!(found, other, "the layouts differ");
-                // Rounding to int8 errs by about 1%, and a squared gate has outliers of ten times that.
-                assert_close(&found, &expected, 0.2, (columns, tokens, grouping, finish));
+                // A tie may round the other way, and a squared gate magnifies that.
+                assert_close(&found, &expected, 0.05, (columns, tokens, grouping, finish));
             }
         }
     }
