@@ -195,18 +195,18 @@ impl Reference<'_> {
                 lane[token % LANES] = value;
             }
         }
-        let band = |rows: Range<usize>| {
+        let band = |weights: &mut Vec<f32>, rows: Range<usize>| {
             let (first, size) = (expert * height, rows.len() * columns);
-            let mut weights = vec![0.0; rows.len().next_multiple_of(4) * columns];
+            weights.resize(rows.len().next_multiple_of(4) * columns, 0.0);
             tensor.read_values(first + rows.start..first + rows.end, &mut weights[..size])?;
             self.progress.advance(size as u64)?;
             Ok((
                 rows,
-                lanes.chunks(columns).map(|lanes| products(&weights, lanes)).collect::<Vec<_>>(),
+                lanes.chunks(columns).map(|lanes| products(weights, lanes)).collect::<Vec<_>>(),
             ))
         };
         let own: Vec<_> = bands(self.ranks.share(height), columns).collect();
-        let own = own.into_par_iter().map(band).collect::<Result<Vec<_>>>()?;
+        let own = own.into_par_iter().map_init(Vec::new, band).collect::<Result<Vec<_>>>()?;
         let mut out = vec![0.0; x.len() * height];
         for (rows, sums) in own {
             for (token, out) in out.chunks_mut(height).enumerate() {
@@ -249,9 +249,7 @@ fn products(weights: &[f32], lanes: &[[f32; LANES]]) -> Vec<[f32; LANES]> {
                 let mut sums = [[0.0; LANES]; 4];
                 for (column, inputs) in lanes.iter().enumerate() {
                     for (sums, row) in sums.iter_mut().zip(rows) {
-                        sums.iter_mut()
-                            .zip(inputs)
-                            .for_each(|(sum, input)| *sum += row[column] * input);
+                        *sums = std::array::from_fn(|lane| sums[lane] + row[column] * inputs[lane]);
                     }
                 }
                 out.extend(sums);

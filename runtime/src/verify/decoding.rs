@@ -11,6 +11,8 @@ use crate::{Decoder, Sampler, Tokenizer, reference};
 
 const SAMPLE_PROMPT: &str = "In the beginning";
 const SAMPLE_TOKENS: usize = 32;
+/// Room for the built-in text in any real vocabulary. A tiny one gets less of it, not a longer run.
+const BUILT_IN_TOKENS: usize = 128;
 /// The most tokens decoded together, which bounds the logits that are held.
 const WINDOW: usize = 256;
 
@@ -22,7 +24,10 @@ impl Verifier<'_> {
         sources: Option<Sources>,
     ) -> Result<()> {
         let length = model.architecture()?.context.min(WINDOW);
-        let tokens = tokenizer.encode(self.request.text.unwrap_or(TEXT))?;
+        let mut tokens = tokenizer.encode(self.request.text.unwrap_or(TEXT))?;
+        if self.request.text.is_none() {
+            tokens.truncate(BUILT_IN_TOKENS);
+        }
         crate::check_length(tokens.len() - usize::from(tokenizer.bos().is_some()), usize::MAX)?;
         self.request.settings.ranks.agree_on_tokens(&tokens)?;
         let texts = windows(&tokens, tokenizer.bos(), length);
