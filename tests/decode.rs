@@ -181,6 +181,7 @@ fn bad_prompts_and_options_are_refused_and_leave_no_logits() {
     let run =
         |more: &[&str]| sandbox.run([&["run", &source, "--save-logits", "l.npy"], more].concat());
     run(&["-p", &long]).refuses("context of 256");
+    run(&["-p", &long.repeat(50)]).refuses("75000 bytes of text");
     run(&["-p", ""]).refuses("no tokens");
     run(&["-p", "a", "--temperature=-1"]).refuses("temperature");
     run(&["-p", "a", "--top-p", "2"]).refuses("top-p");

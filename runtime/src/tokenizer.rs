@@ -53,6 +53,26 @@ impl Tokenizer {
         Ok(self.bos().into_iter().chain(self.encode_bare(text)?).chain(eos).collect())
     }
 
+    /// Refuses a text that plainly has more than `context` tokens, without the memory that
+    /// tokenizing it takes, which is a hundred times its size.
+    pub fn check_room(&self, text: &str, context: usize) -> Result<()> {
+        // White space may be stripped, and normalization makes one character of at most four.
+        let longest = 4 * self.vocabulary.tokens.iter().map(String::len).max().unwrap_or(1);
+        if text
+            .chars()
+            .filter(|c| !c.is_whitespace())
+            .nth(context.saturating_mul(longest))
+            .is_none()
+        {
+            return Ok(());
+        }
+        let message = format!(
+            "{} bytes of text do not fit the model's context of {context} tokens",
+            text.len()
+        );
+        Err(Error::refused("context_exceeded", message, "use a shorter text"))
+    }
+
     /// The tokens of a conversation in which the user has said `message`.
     pub fn encode_chat(&self, message: &str) -> Result<Vec<u32>> {
         self.encode_bare(&chat::render(&self.vocabulary, message)?)

@@ -68,12 +68,14 @@ impl Arguments {
             &self.decoding.options(),
             context,
         )?;
+        let limit = opened.model.architecture()?.context;
+        opened.tokenizer.check_room(&text, limit)?;
         let prompt = if self.chat {
             opened.tokenizer.encode_chat(&text)?
         } else {
             opened.tokenizer.encode(&text)?
         };
-        tritpack_runtime::check_length(prompt.len(), opened.model.architecture()?.context)?;
+        tritpack_runtime::check_length(prompt.len(), limit)?;
         context.ranks.agree_on_tokens(&prompt)?;
         context.ranks.agree("options", format!("--save-logits {}", self.save_logits.is_some()))?;
         if let Some(path) =
