@@ -34,6 +34,9 @@ DEVICE void gemv(const Gemv& p) {
     __shared__ float2 partial[GEMV_WARPS][8];
     const Ternary& w = p.w;
     let_next_start();
+    // The shuffle shows the compiler that a warp agrees on this, which frees registers and ALU
+    // time.
+    int own_warp = __shfl_sync(ALL_LANES, warp(), 0);
     // A block without tiles keeps its place, or the next launch would put two blocks here.
     int full_blocks = w.tiles - (p.tiles_per_block - 1) * gridDim.x, block = blockIdx.x;
     int teams = p.tiles_per_block - (block >= full_blocks);
@@ -43,12 +46,12 @@ DEVICE void gemv(const Gemv& p) {
     int stage_bytes = scale_bytes + w.largest_record;
     char* table =
         memory + (Layout::TABLE_BYTES > 0 ? -shared_address(memory) % TABLE_ALIGNMENT : 0);
-    char* ring = table + Layout::TABLE_BYTES + warp() * RING * stage_bytes;
+    char* ring = table + Layout::TABLE_BYTES + own_warp * RING * stage_bytes;
     char* codes = table + Layout::TABLE_BYTES + blockDim.x / 32 * RING * stage_bytes;
     float* group_scales = reinterpret_cast<float*>(codes + w.records_per_tile * RECORD_COLUMNS);
 
     int job = blockIdx.y, g = lane() / 4;
-    int team = warp() >> p.split, share = warp() - (team << p.split);
+    int team = own_warp >> p.split, share = own_warp - (team << p.split);
     int tile = block * (p.tiles_per_block - 1) + min(block, full_blocks) + team;
     bool busy = team < teams;
     int first = share * w.records_per_tile >> p.split;
@@ -127,13 +130,13 @@ DEVICE void gemv(const Gemv& p) {
 
     if (SEGMENTS == 0) total = {float(own_sum(0, 0)), float(own_sum(0, 2))};
     total = {sum_lanes<2>(total.x), sum_lanes<2>(total.y)};
-    if (lane() % 4 == 0) partial[warp()][g] = total;
+    if (lane() % 4 == 0) partial[own_warp][g] = total;
     __syncthreads();
     if (!busy || share != 0) return;
     // The four lanes of a row add up a quarter of the warps each.
     total = {};
     ROLLED for (int other = lane() % 4; other < 1 << p.split; other += 4) {
-        float2 part = partial[warp() + other][g];
+        float2 part = partial[own_warp + other][g];
         total.x += part.x, total.y += part.y;
     }
     float low = sum_lanes<4>(total.x) * TRIT_UNIT * row_scales.x;

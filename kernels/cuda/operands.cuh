@@ -85,7 +85,7 @@ struct Row {
         load_weights(0);
     }
 
-    DEVICE static int column(int from, int i) { return from + (i * blockDim.x + threadIdx.x) * 4; }
+    DEVICE static u32 column(int from, int i) { return from + (i * blockDim.x + threadIdx.x) * 4; }
 
     DEVICE void load_weights(int from) {
         UNROLL for (int i = 0; i < BATCH; ++i) {
@@ -136,12 +136,15 @@ struct Row {
     DEVICE float round(const int* slots, char* codes, float* group_scales, Place place) {
         constexpr float SMALLEST_RANGE = 1e-5f, STEP = 1.0f / 127;
         if (in.norm || in.per_token) measure();
+        float token_range = larger(highest, SMALLEST_RANGE);
+        float factor = __fdividef(127, token_range) * gain, scale = 1;
         visit([&](int column, float4 x) {
-            float range = in.per_token ? highest : max_magnitude(largest(x)) * gain;
-            range = larger(range, SMALLEST_RANGE);
-            group_scales[u32(column) / GROUP] = in.per_token ? 1 : range * STEP;
+            if (!in.per_token) {
+                float range = larger(max_magnitude(largest(x)) * gain, SMALLEST_RANGE);
+                factor = __fdividef(127, range) * gain, scale = range * STEP;
+            }
+            group_scales[u32(column) / GROUP] = scale;
             // Adding 1.5 x 2^23 rounds ties to even, into the low bits.
-            float factor = __fdividef(127, range) * gain;
             auto code = [&](float value) { return __float_as_uint(fmaf(value, factor, 12582912)); };
             u32 four = __byte_perm(__byte_perm(code(x.x), code(x.y), 0x40),
                                    __byte_perm(code(x.z), code(x.w), 0x40), 0x5410);
@@ -153,6 +156,6 @@ struct Row {
                 codes[place(slots[column + i])] = char(four >> 8 * i);
             }
         });
-        return in.per_token ? larger(highest, SMALLEST_RANGE) * STEP : 1;
+        return in.per_token ? token_range * STEP : 1;
     }
 };

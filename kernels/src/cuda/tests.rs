@@ -126,7 +126,9 @@ fn assert_exact(gpu: &Gpu, tensor: &Tensor, activations: &[f32]) {
 }
 
 fn whole_activations(random: &mut Rng, tokens: usize, columns: usize) -> Vec<f32> {
-    let value = |i| if i % columns % 128 == 0 { 127.0 } else { f32::from(random.i8(-127..)) };
+    let value = |i: usize| {
+        if (i % columns).is_multiple_of(128) { 127.0 } else { f32::from(random.i8(-127..)) }
+    };
     (0..tokens * columns).map(value).collect()
 }
 
