@@ -183,7 +183,8 @@ impl TernaryMatrix {
         rounded: abi::Rounded,
     ) -> Result<()> {
         /// How many bytes of BITCOS experts are expanded at a time, unless one alone is larger.
-        const EXPANDED_BYTES: usize = 64 << 20;
+        /// Tests have small experts, and should still need several turns.
+        const EXPANDED_BYTES: usize = if cfg!(test) { 256 << 10 } else { 64 << 20 };
         let (kernel, jobs_per_block, stages) = match self.is_whole(product) {
             true if space.gpu.card().is_hopper() => ("gemm_whole_hopper", 128, 6),
             true => ("gemm_whole", 128, 4),
