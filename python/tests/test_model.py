@@ -86,6 +86,8 @@ def test_a_wrong_option_is_refused_by_name(testdata, option):
 
 def interrupt_when(condition):
     """Sends Ctrl-C from a Python thread, which runs only while the call has released the GIL."""
+    # A shell starts its background jobs with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def watch():
         while not condition():
