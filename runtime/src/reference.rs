@@ -6,10 +6,10 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use ndarray::ArrayView2;
 use rayon::prelude::*;
 use tritpack_ternary::{
     Activations, Architecture, Change, Family, Model, Pairing, Progress, Result, Tensor, bands,
-    simd,
 };
 
 use crate::Ranks;
@@ -185,33 +185,24 @@ impl Reference<'_> {
             Activations::Token => Some(columns),
             _ => was_made_ternary(self.model).then_some(128),
         };
-        let mut lanes = vec![[0.0; LANES]; x.len().div_ceil(LANES) * columns];
-        for (token, row) in x.iter().enumerate() {
-            let mut row = row.clone();
-            if let Some(group) = group {
-                row.chunks_mut(group).for_each(round_to_int8);
-            }
-            for (lane, value) in lanes[token / LANES * columns..].iter_mut().zip(row) {
-                lane[token % LANES] = value;
-            }
+        let mut inputs = x.concat();
+        if let Some(group) = group {
+            let groups = inputs.par_chunks_mut(columns).flat_map_iter(|row| row.chunks_mut(group));
+            groups.for_each(round_to_int8);
         }
         let band = |weights: &mut Vec<f32>, rows: Range<usize>| {
-            let (first, size) = (expert * height, rows.len() * columns);
-            weights.resize(rows.len().next_multiple_of(4) * columns, 0.0);
-            tensor.read_values(first + rows.start..first + rows.end, &mut weights[..size])?;
-            self.progress.advance(size as u64)?;
-            Ok((
-                rows,
-                lanes.chunks(columns).map(|lanes| products(weights, lanes)).collect::<Vec<_>>(),
-            ))
+            weights.resize(rows.len() * columns, 0.0);
+            tensor
+                .read_values(expert * height + rows.start..expert * height + rows.end, weights)?;
+            self.progress.advance(weights.len() as u64)?;
+            Ok((rows, matrix(&inputs, columns).dot(&matrix(weights, columns).t())))
         };
         let own: Vec<_> = bands(self.ranks.share(height), columns).collect();
         let own = own.into_par_iter().map_init(Vec::new, band).collect::<Result<Vec<_>>>()?;
         let mut out = vec![0.0; x.len() * height];
-        for (rows, sums) in own {
-            for (token, out) in out.chunks_mut(height).enumerate() {
-                let sums = sums[token / LANES].iter().map(|sums| sums[token % LANES]);
-                out[rows.clone()].iter_mut().zip(sums).for_each(|(out, sum)| *out = sum);
+        for (rows, products) in own {
+            for (out, products) in out.chunks_mut(height).zip(products.rows()) {
+                products.assign_to(&mut out[rows.clone()]);
             }
         }
         self.ranks.gather(&mut out, height, 1);
@@ -234,29 +225,8 @@ fn round_to_int8(values: &mut [f32]) {
     values.iter_mut().for_each(|value| *value = (*value * factor).round_ties_even() / factor);
 }
 
-/// Tokens that are multiplied side by side, which lets the compiler vectorize plain sums.
-const LANES: usize = 32;
-
-/// Each row of `weights`, whose number is a multiple of four, times the tokens in `lanes`.
-fn products(weights: &[f32], lanes: &[[f32; LANES]]) -> Vec<[f32; LANES]> {
-    let (columns, mut out) = (lanes.len(), Vec::new());
-    simd::dispatch(
-        #[inline(always)]
-        || {
-            for rows in weights.chunks(4 * columns) {
-                let rows: [&[f32]; 4] =
-                    std::array::from_fn(|row| &rows[row * columns..][..columns]);
-                let mut sums = [[0.0; LANES]; 4];
-                for (column, inputs) in lanes.iter().enumerate() {
-                    for (sums, row) in sums.iter_mut().zip(rows) {
-                        *sums = std::array::from_fn(|lane| sums[lane] + row[column] * inputs[lane]);
-                    }
-                }
-                out.extend(sums);
-            }
-        },
-    );
-    out
+fn matrix(values: &[f32], columns: usize) -> ArrayView2<'_, f32> {
+    ArrayView2::from_shape((values.len() / columns, columns), values).expect("the rows are whole")
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
