@@ -54,7 +54,8 @@ macro_rules! kernels {
 kernels! {
     "x86_64" Avx2 "avx2": Avx2<false>,
     "x86_64" AvxVnni "avx-vnni": Avx2<true>,
-    "x86_64" Avx512 "avx512": Avx512,
+    "x86_64" Avx512 "avx512": Avx512<false>,
+    "x86_64" Avx512Zen5 "avx512-zen5": Avx512<true>,
     "aarch64" Neon "neon": Neon,
 }
 

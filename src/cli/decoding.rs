@@ -26,7 +26,7 @@ pub(super) struct Decoding {
     /// How to keep ternary weights in memory; `auto` takes the faster on this machine
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     layout: LayoutName,
-    /// The CPU kernel: scalar, avx2, avx-vnni, avx512 or neon [default: the fastest]
+    /// The CPU kernel: scalar, avx2, avx-vnni, avx512, avx512-zen5 or neon [default: the fastest]
     #[arg(long, value_name = "NAME")]
     kernel: Option<String>,
     /// The activations that share an int8 scale [default: as the model was trained]

@@ -37,7 +37,7 @@ pub fn decode(trits: &mut [i8], next: impl FnMut() -> Word) {
 
 /// Moves the low bits of `bits` to the places of the set bits of `mask`: x86's `pdep`.
 #[inline]
-pub fn scatter(mut bits: u64, mut mask: u64) -> u64 {
+pub const fn scatter(mut bits: u64, mut mask: u64) -> u64 {
     let mut scattered = 0;
     while mask != 0 {
         scattered |= (bits & 1) << mask.trailing_zeros();

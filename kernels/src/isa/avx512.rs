@@ -4,27 +4,43 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Isa, Job, PANEL};
+use super::{Isa, Job, PANEL, deposit, scatter_words};
 
+/// With `ZEN5`, BITCOS signs are scattered in vectors. That needs four 512-bit pipes to pay: Zen 4,
+/// which has the instructions, is faster with `pdep`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512<const ZEN5: bool>(());
 
-impl Avx512 {
+impl<const ZEN5: bool> Avx512<ZEN5> {
     pub(crate) fn detect() -> Option<Self> {
         let found = is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vnni")
             && is_x86_feature_detected!("bmi2")
             && is_x86_feature_detected!("popcnt");
-        found.then_some(Self(()))
+        let deposits = is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512bitalg")
+            && is_x86_feature_detected!("avx512vbmi")
+            && is_x86_feature_detected!("avx512vbmi2")
+            && is_x86_feature_detected!("gfni");
+        // No earlier CPU, and none of Intel's, has both.
+        let zen5 =
+            is_x86_feature_detected!("avx512vp2intersect") && is_x86_feature_detected!("avxvnni");
+        (found && (!ZEN5 || deposits && zen5)).then_some(Self(()))
     }
 }
 
 #[target_feature(enable = "avx512bw,avx512vnni,bmi2,popcnt")]
-fn with_avx512<J: Job>(isa: Avx512, job: J) -> J::Output {
+fn with_avx512<J: Job>(isa: impl Isa, job: J) -> J::Output {
     job.run(isa)
 }
 
-impl Isa for Avx512 {
+#[target_feature(enable = "avx512bw,avx512vnni,bmi2,popcnt")]
+#[target_feature(enable = "avx512dq,avx512bitalg,avx512vbmi,avx512vbmi2,gfni")]
+fn with_zen5<J: Job>(isa: impl Isa, job: J) -> J::Output {
+    job.run(isa)
+}
+
+impl<const ZEN5: bool> Isa for Avx512<ZEN5> {
     type Bytes = __m512i;
     type Partial = __m512i;
     type Ints = __m512i;
@@ -35,7 +51,18 @@ impl Isa for Avx512 {
 
     fn enter<J: Job>(self, job: J) -> J::Output {
         // SAFETY: `detect` found the features that the function enables.
-        unsafe { with_avx512(self, job) }
+        unsafe { if ZEN5 { with_zen5(self, job) } else { with_avx512(self, job) } }
+    }
+
+    #[inline(always)]
+    fn positives(self, presence: &[u8; 64], signs: &[u8; 64], out: &mut [u64; 8]) -> usize {
+        if !ZEN5 {
+            return scatter_words(self, presence, signs, out);
+        }
+        // SAFETY: with `ZEN5`, `detect` found the features that the function enables.
+        let (plane, used) = unsafe { deposit::positives(cast(*presence), cast(*signs)) };
+        *out = cast(plane);
+        used
     }
 
     intrinsics! {
@@ -44,6 +71,10 @@ impl Isa for Avx512 {
         fn double(a: __m512i) -> __m512i { _mm512_add_epi8(a, a) }
         fn shift_right(a: __m512i, bits: i32) -> __m512i {
             _mm512_srl_epi16(a, _mm_cvtsi32_si128(bits))
+        }
+
+        fn codes(presence: __m512i, positive: __m512i) -> __m512i {
+            _mm512_ternarylogic_epi32::<0x3a>(_mm512_set1_epi8(0x55), presence, positive)
         }
 
         fn dot(sum: __m512i, codes: __m512i, quad: [i8; 4]) -> __m512i {

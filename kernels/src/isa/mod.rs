@@ -21,6 +21,8 @@ macro_rules! intrinsics {
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod deposit;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
 pub(crate) mod scalar;
@@ -31,7 +33,7 @@ use bytemuck::{Pod, cast};
 pub const PANEL: usize = 16;
 
 /// How far ahead to ask for a stream of weights, in bytes.
-pub(crate) const PREFETCH: usize = 2048;
+pub(crate) const PREFETCH: usize = 4096;
 
 /// Work that is generic over the instruction set. `run` must be `#[inline(always)]`.
 pub(crate) trait Job {
@@ -97,41 +99,24 @@ pub(crate) trait Isa: Copy {
     /// number of sign bytes that it used.
     #[inline(always)]
     fn positives(self, presence: &[u8; 64], signs: &[u8; 64], out: &mut [u64; 8]) -> usize {
-        // Looking the count up is one operation fewer than dividing it.
-        static BYTES_FOR_BITS: [u8; 65] = {
-            let (mut table, mut bits) = ([0; 65], 0_u8);
-            while bits <= 64 {
-                table[bits as usize] = bits.div_ceil(8);
-                bits += 1;
-            }
-            table
-        };
-        let mut window = signs.as_ptr();
-        for (out, &word) in out.iter_mut().zip(presence.as_chunks().0) {
-            let word = u64::from_le_bytes(word);
-            // SAFETY: each of the eight words moves the window by at most its own eight bytes, so
-            // it stays inside `signs`. The store is volatile only so that it stays a store:
-            // gathering the words in a vector register costs more.
-            unsafe {
-                let bits = u64::from_le_bytes(window.cast::<[u8; 8]>().read());
-                std::ptr::write_volatile(out, self.scatter(bits, word).to_le());
-                window = window.add(BYTES_FOR_BITS[word.count_ones() as usize].into());
-            }
-        }
-        window.addr() - signs.as_ptr().addr()
+        scatter_words(self, presence, signs, out)
     }
 
     /// The 2-bit block with these planes of present and of positive weights.
     #[inline(always)]
     fn two_bit_block(self, presence: Self::Bytes, positive: Self::Bytes) -> [Self::Bytes; 2] {
-        // A code's low bit is set for zero and its high bit for +1.
+        [
+            self.codes(presence, self.double(positive)),
+            self.codes(self.shift_right(presence, 1), positive),
+        ]
+    }
+
+    /// Codes from the even bits of `presence` and the odd bits of `positive`: a code's low bit is
+    /// set for zero, and its high bit for +1.
+    #[inline(always)]
+    fn codes(self, presence: Self::Bytes, positive: Self::Bytes) -> Self::Bytes {
         let (even, odd) = (cast([0x55_u8; 64]), cast([0xaa_u8; 64]));
-        let planes = [(presence, self.double(positive)), (self.shift_right(presence, 1), positive)];
-        let mut block = [presence; 2];
-        for (vector, (presence, positive)) in block.iter_mut().zip(planes) {
-            *vector = self.xor(self.xor(self.and(presence, even), even), self.and(positive, odd));
-        }
-        block
+        self.xor(self.xor(self.and(presence, even), even), self.and(positive, odd))
     }
 
     /// The codes of a 2-bit block for each four columns.
@@ -173,6 +158,38 @@ pub(crate) trait Isa: Copy {
         }
         self.merge(self.merge(sums[0], sums[1]), self.merge(sums[2], sums[3]))
     }
+}
+
+/// [`Isa::positives`], a word at a time.
+#[inline(always)]
+fn scatter_words(
+    isa: impl Isa,
+    presence: &[u8; 64],
+    signs: &[u8; 64],
+    out: &mut [u64; 8],
+) -> usize {
+    // Looking the count up is one operation fewer than dividing it.
+    static BYTES_FOR_BITS: [u8; 65] = {
+        let (mut table, mut bits) = ([0; 65], 0_u8);
+        while bits <= 64 {
+            table[bits as usize] = bits.div_ceil(8);
+            bits += 1;
+        }
+        table
+    };
+    let mut window = signs.as_ptr();
+    for (out, &word) in out.iter_mut().zip(presence.as_chunks().0) {
+        let word = u64::from_le_bytes(word);
+        // SAFETY: each of the eight words moves the window by at most its own eight bytes, so
+        // it stays inside `signs`. The store is volatile only so that it stays a store:
+        // gathering the words in a vector register costs more.
+        unsafe {
+            let bits = u64::from_le_bytes(window.cast::<[u8; 8]>().read());
+            std::ptr::write_volatile(out, isa.scatter(bits, word).to_le());
+            window = window.add(BYTES_FOR_BITS[word.count_ones() as usize].into());
+        }
+    }
+    window.addr() - signs.as_ptr().addr()
 }
 
 /// `value` in every lane.

@@ -7,9 +7,9 @@ use crate::PANEL;
 use crate::isa::scalar::Scalar;
 use crate::isa::{Isa, PREFETCH};
 
-/// How many blocks before their use BITCOS signs are scattered. By then the scalar stores have
-/// reached the cache, from which one vector load takes them all.
-pub(super) const AHEAD: usize = 4;
+/// How many blocks before their use BITCOS signs are scattered. That hides the latency, and by then
+/// scalar stores have reached the cache, from which one vector load takes them all.
+pub(super) const AHEAD: usize = 8;
 
 /// Blocks from the start of a panel on.
 pub(super) trait Stream {
@@ -37,8 +37,7 @@ impl Stream for TwoBit<'_> {
 #[repr(C, align(64))]
 pub(super) struct Ring([[u64; 8]; AHEAD]);
 
-/// Scalar units scatter the signs of one block while vector units multiply an earlier one. On
-/// Zen 4 that beats doing it all in vectors with AVX-512 VBMI2, by masks or by tables.
+/// Scatters the signs of one block while an earlier one is multiplied.
 pub(super) struct Bitcos<'a> {
     presence: &'a [[u8; 64]],
     signs: &'a [u8],

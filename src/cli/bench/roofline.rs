@@ -3,16 +3,19 @@
 //! A product takes the longer of two times: that to read its bytes at the memory's bandwidth, and
 //! that to unpack and multiply its weights when they are in the cache already.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use tritpack_kernels::Pool;
+use tritpack_kernels::{Pool, probe};
+use tritpack_ternary::Activations;
 
 use super::gemv::Sweep;
 use super::operands::{LAYOUTS, Operands};
 use super::{save_chart, table};
 use crate::cli::console::Outcome;
 use crate::{Context, Result};
+
+const USUAL_ZEROS: f64 = 0.4;
 
 /// Predict each layout's speed from bandwidth and unpacking cost, and measure it
 #[derive(clap::Args)]
@@ -38,6 +41,9 @@ struct Report {
     kernel: &'static str,
     read_bytes_per_second: f64,
     points: Vec<Point>,
+    /// What `--layout auto` takes at [`USUAL_ZEROS`], and its time to decide.
+    auto_layout: &'static str,
+    auto_seconds: f64,
 }
 
 impl Arguments {
@@ -45,7 +51,7 @@ impl Arguments {
         // A quarter of a megabyte a thread, which any L2 cache holds.
         let cached = [1, 256 * context.thread_count(), 4096];
         let (kernel, mut pool) = (self.sweep.kernel()?, Pool::new(1)?);
-        let one_thread = Operands::new([1, 256, cached[2]], 0.4, 128)?.time(
+        let one_thread = Operands::new([1, 256, cached[2]], USUAL_ZEROS, 128)?.time(
             &mut pool,
             kernel,
             Duration::from_millis(200),
@@ -72,6 +78,11 @@ impl Arguments {
                 }
             }));
         }
+
+        let (mut pool, start) = (Pool::new(context.thread_count())?, Instant::now());
+        let auto_layout =
+            probe::faster_layout(&mut pool, kernel, USUAL_ZEROS, Activations::Token)?.name();
+        let auto_seconds = start.elapsed().as_secs_f64();
 
         let title = format!("GEMV roofline: {}, {} kernel", sweep.hardware, sweep.kernel);
         if let Some(path) = &self.sweep.svg {
@@ -102,14 +113,18 @@ impl Arguments {
         );
         let bandwidth = sweep.read_bytes_per_second;
         let text = format!(
-            "{title}\nread bandwidth {:.1} GB/s; speeds in G weights/s\n{table}",
-            bandwidth / 1e9
+            "{title}\nread bandwidth {:.1} GB/s; speeds in G weights/s\n{table}\n\
+             --layout auto takes {auto_layout} at {USUAL_ZEROS} zeros, and decides in {:.0} ms",
+            bandwidth / 1e9,
+            1e3 * auto_seconds
         );
         let report = Report {
             hardware: sweep.hardware,
             kernel: sweep.kernel,
             read_bytes_per_second: bandwidth,
             points,
+            auto_layout,
+            auto_seconds,
         };
         Ok(Outcome::new(&report, text))
     }
