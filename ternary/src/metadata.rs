@@ -1,5 +1,7 @@
 //! GGUF metadata: typed values under keys, in the order they were written.
 
+use std::sync::Arc;
+
 pub use gguf_rs_lib::format::MetadataValue as Value;
 use gguf_rs_lib::format::{GGUFValueType, MetadataArray};
 use indexmap::IndexMap;
@@ -7,13 +9,15 @@ use indexmap::IndexMap;
 use crate::{Error, Result};
 
 /// Keys and values. Getters give `None` for a missing key and an error for a wrong type.
+///
+/// Clones share the values, of which a vocabulary has hundreds of thousands.
 #[derive(Clone, Debug, Default)]
-pub struct Metadata(IndexMap<String, Value>);
+pub struct Metadata(IndexMap<String, Arc<Value>>);
 
 impl Metadata {
     /// Sets `key`, in its old place if it has one, and returns what it held.
-    pub fn set(&mut self, key: impl Into<String>, value: Value) -> Option<Value> {
-        self.0.insert(key.into(), value)
+    pub fn set(&mut self, key: impl Into<String>, value: Value) -> Option<Arc<Value>> {
+        self.0.insert(key.into(), Arc::new(value))
     }
 
     /// Sets a string.
@@ -56,12 +60,12 @@ impl Metadata {
 
     /// Every key and value, in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Value)> {
-        self.0.iter().map(|(key, value)| (key.as_str(), value))
+        self.0.iter().map(|(key, value)| (key.as_str(), &**value))
     }
 
     /// The value of `key`, whatever its type.
     pub fn value(&self, key: &str) -> Option<&Value> {
-        self.0.get(key)
+        self.0.get(key).map(Arc::as_ref)
     }
 
     /// The value of `key` as a `T`.
