@@ -95,11 +95,12 @@ fn ik_server_passes_over_two_rpc_workers() {
     let workers = [0, 1].map(|_| Engine::start(folder, "rpc-server", &sandbox, &[]));
     let rpc = format!("{},{}", workers[0].address, workers[1].address);
     let devices = workers.each_ref().map(|worker| format!("RPC0[{}]", worker.address));
+    // The split counts compute buffers, which outweigh this model. 9 to 10 gives each a layer.
     let engine = Engine::start(
         folder,
         "llama-server",
         &sandbox,
-        &["-m", &file, "--rpc", &rpc, "-dev", &devices.join(","), "-ngl", "99", "-ts", "1,2"],
+        &["-m", &file, "--rpc", &rpc, "-dev", &devices.join(","), "-ngl", "99", "-ts", "9,10"],
     );
     engine.verify(&sandbox, &file).exits(0).says("passed  server");
     let log =
