@@ -36,7 +36,7 @@ pub fn line_chart(
         let mut chart = ChartBuilder::on(&plot)
             .margin(14)
             .x_label_area_size(42)
-            .y_label_area_size(58)
+            .y_label_area_size(70)
             .build_cartesian_2d(xs, ys)?;
         chart
             .configure_mesh()
