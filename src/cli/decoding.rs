@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use clap::{Args, ValueEnum};
+use tritpack_kernels::Kernel;
 use tritpack_ternary::{limits, text};
 
 use crate::{Activations, DecodeOptions, Device, Layout, Result};
@@ -26,8 +27,8 @@ pub(super) struct Decoding {
     /// How to keep ternary weights in memory; `auto` takes the faster on this machine
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     layout: LayoutName,
-    /// The CPU kernel: scalar, avx2, avx-vnni, avx512, avx512-zen5 or neon [default: the fastest]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME",
+        help = format!("The CPU kernel: {} [default: the fastest]", text::list(Kernel::NAMES, "or")))]
     kernel: Option<String>,
     /// The activations that share an int8 scale [default: as the model was trained]
     #[arg(long, value_name = "token|128")]
