@@ -6,8 +6,8 @@ use bytemuck::cast;
 
 use super::{Isa, Job, PANEL, deposit, scatter_words};
 
-/// With `ZEN5`, BITCOS signs are scattered in vectors. That needs four 512-bit pipes to pay: Zen 4,
-/// which has the instructions, is faster with `pdep`.
+/// With `ZEN5`, BITCOS signs are scattered in vectors. Zen 4 has the instructions too, but at half
+/// the width, and no table lookup that was tried there beat `pdep`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Avx512<const ZEN5: bool>(());
 
