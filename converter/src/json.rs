@@ -61,7 +61,7 @@ pub(crate) fn check_value_count(text: &[u8]) -> Result<()> {
 /// A value that knows where it is from, so that its errors can say so.
 #[derive(Clone, Copy)]
 pub(crate) struct Node<'a> {
-    file: &'static str,
+    pub(crate) file: &'static str,
     pub(crate) key: &'a str,
     pub(crate) value: &'a Value,
 }

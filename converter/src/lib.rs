@@ -9,6 +9,7 @@
 
 mod address;
 mod checkpoint;
+mod classes;
 mod container;
 mod graph;
 #[cfg(feature = "hub")]

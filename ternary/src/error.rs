@@ -174,6 +174,22 @@ impl Warning {
         Self { code, message: message.into(), tensor: None }
     }
 
+    /// Names the `keys` of `place` that tritpack has never seen, if there are any.
+    pub fn unknown_settings(keys: &[&str], place: impl fmt::Display) -> Option<Self> {
+        const SHOWN: usize = 50;
+        let mut names: Vec<String> =
+            keys.iter().take(SHOWN).map(|key| format!("`{key:.100}`")).collect();
+        if keys.len() > SHOWN {
+            names.push(format!("{} more keys", keys.len() - SHOWN));
+        }
+        let message = format!(
+            "tritpack does not know {} in {place}; if the model depends on that, tritpack \
+             computes another model",
+            crate::text::list(names, "and")
+        );
+        (!keys.is_empty()).then(|| Self::new("unknown_setting", message))
+    }
+
     pub fn about(tensor: &str, code: &'static str, message: impl fmt::Display) -> Self {
         Self { code, message: format!("tensor `{tensor}` {message}"), tensor: Some(tensor.into()) }
     }
