@@ -3,6 +3,7 @@
 mod as_users_have_them;
 mod limits;
 mod refusals;
+mod settings;
 mod tokenizers;
 mod traps;
 mod upstream;

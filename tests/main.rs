@@ -1,5 +1,6 @@
 //! End-to-end tests of the real command, one module per subject.
 
+mod batches;
 mod bench;
 mod checkpoints;
 mod convert;

@@ -25,6 +25,7 @@ pub const MODELS: &[(&str, &[&str])] = &[
     ("onebit", &[]),
     ("paretoq", &[]),
     ("paretoq-clip", &[]),
+    ("qwen2", &[]),
     ("trilm", &[]),
 ];
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use tritpack_ternary::absmean::Absmean;
 use tritpack_ternary::{
-    Activations, Change, Error, Model, Pairing, Progress, Provenance, Result, Role, Tensor,
-    Warning, bands, limits, text,
+    Activations, Change, Error, Model, Progress, Provenance, Result, Role, Tensor, Warning, bands,
+    limits, text,
 };
 
 use crate::container::Weights;
-use crate::graph::{self, Class, Graph};
+use crate::graph::{self, Graph, class};
 use crate::json::{Document, is_present};
 use crate::storage::{self, Declaration, Kind};
 use crate::{Location, tokenizer};
@@ -24,42 +24,45 @@ pub fn open(location: &Location, absmean: Option<Absmean>, progress: &Progress) 
     let (folder, named) = location.folder_and_file();
     let config = read_config(folder)?;
     let config = config.root();
+    let mut warnings = Vec::new();
     let declaration = Declaration::read(config)?;
-    let graph = refuse_rotation(folder).and_then(|()| Graph::read(config));
+    let graph = refuse_rotation(folder)
+        .and_then(|()| declaration.review(&mut warnings))
+        .and_then(|()| Graph::read(config, &mut warnings));
     let Weights { tensors: mut stored, files, file_bytes } =
-        Weights::open(folder, named, progress)?;
+        Weights::open(folder, config, named, progress)?;
     if graph.is_ok() {
+        stored = graph::plain_names(stored)?;
         graph::unfuse_experts(&mut stored)?;
     }
     let mut tensors = storage::read(stored, &declaration, absmean, progress)?;
     tensors.sort_by(|(a, _), (b, _)| natural_order(&a.name, &b.name));
-    let tied = Class::ties_head(config)?;
-    if tied {
+    if class::ties_head(config)? {
         drop_repeated_head(&mut tensors, progress)?;
     }
 
-    let mut warnings = Vec::new();
     let (provenance, storage) = describe(location, &tensors, absmean, &mut warnings);
     let ternary = check_ternary(&tensors);
     let mut tensors: Vec<Tensor> = tensors.into_iter().map(|(tensor, _)| tensor).collect();
     let architecture = graph.and_then(|graph| {
-        tensors = graph::rename(&graph, &tensors, tied)?;
-        Ok(graph.architecture)
+        let (architecture, renamed) = graph::rename(graph, &tensors)?;
+        tensors = renamed;
+        Ok(architecture)
     });
     let rows = architecture.as_ref().ok().map(|architecture| architecture.vocabulary);
     let vocabulary = tokenizer::read(folder, config, rows, &mut warnings).map(Arc::new);
-    let is_bitnet = architecture.as_ref().is_ok_and(|a| a.family.has_sub_norms());
+    let activations = match &architecture {
+        _ if declaration.rounds_activations() => Activations::Token,
+        Ok(architecture) => architecture.family.activations,
+        Err(_) => Activations::Group128,
+    };
     Ok(Model {
         name: location.name.clone(),
         tensors,
         architecture,
         vocabulary,
         ternary,
-        pairing: Pairing::Halves,
-        activations: match is_bitnet || declaration.rounds_activations() {
-            true => Activations::Token,
-            false => Activations::Group128,
-        },
+        activations,
         metadata: None,
         provenance,
         storage,
@@ -72,8 +75,9 @@ pub fn open(location: &Location, absmean: Option<Absmean>, progress: &Progress) 
 pub(crate) fn read_config(folder: &Path) -> Result<Document> {
     // transformers would apply the adapter, even to a whole model beside it.
     if is_present(&folder.join("adapter_config.json")) {
-        let hint =
-            "merge it into its base model with PEFT's `merge_and_unload`, and save that alone";
+        let hint = "merge it into the master weights that it was trained on, with PEFT's \
+                    `merge_and_unload`, and save those alone; merged into weights that are ternary \
+                    already, it leaves a model that is no longer ternary";
         return Err(Error::refused("adapter", "it holds a LoRA adapter", hint).in_file(folder));
     }
     let config = Document::read(folder, "config.json", limits::SETTINGS_BYTES)?;

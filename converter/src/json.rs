@@ -9,25 +9,25 @@ use tritpack_ternary::{Error, Result, text};
 
 /// A parsed file. One that is not there reads as an empty object.
 pub(crate) struct Document {
-    name: &'static str,
+    name: String,
     value: Value,
 }
 
 impl Document {
     /// Reads `name` in `folder`, if it is there.
-    pub(crate) fn read(folder: &Path, name: &'static str, limit: Limit) -> Result<Self> {
+    pub(crate) fn read(folder: &Path, name: &str, limit: Limit) -> Result<Self> {
         let path = folder.join(name);
         if !is_present(&path) {
-            return Ok(Self { name, value: Value::Null });
+            return Ok(Self { name: name.to_owned(), value: Value::Null });
         }
         Self::parse(name, &text::read(&path, limit)?).map_err(|e| e.in_file(&path))
     }
 
-    pub(crate) fn parse(name: &'static str, text: &str) -> Result<Self> {
+    pub(crate) fn parse(name: &str, text: &str) -> Result<Self> {
         text::refuse_placeholder(text.as_bytes())?;
         check_value_count(text.as_bytes())?;
         match serde_json::from_str(text) {
-            Ok(value @ Value::Object(_)) => Ok(Self { name, value }),
+            Ok(value @ Value::Object(_)) => Ok(Self { name: name.to_owned(), value }),
             Ok(_) => Err(Error::damaged("invalid_json", "it is not a JSON object")),
             Err(cause) => Err(Error::damaged("invalid_json", format!("invalid JSON: {cause}"))),
         }
@@ -38,7 +38,7 @@ impl Document {
     }
 
     pub(crate) fn root(&self) -> Node<'_> {
-        Node { file: self.name, key: "", value: &self.value }
+        Node { file: &self.name, key: "", value: &self.value }
     }
 }
 
@@ -61,7 +61,7 @@ pub(crate) fn check_value_count(text: &[u8]) -> Result<()> {
 /// A value that knows where it is from, so that its errors can say so.
 #[derive(Clone, Copy)]
 pub(crate) struct Node<'a> {
-    pub(crate) file: &'static str,
+    pub(crate) file: &'a str,
     pub(crate) key: &'a str,
     pub(crate) value: &'a Value,
 }

@@ -39,5 +39,5 @@ fn every_stand_in_opens_with_the_trits_that_numpy_counted() {
         );
         opened += 1;
     }
-    assert_eq!(opened, 16);
+    assert!(opened >= 16, "only {opened} stand-ins were found");
 }

@@ -176,7 +176,7 @@ fn none_fits(reason: &str) -> Vec<FormatAudit> {
 
 fn architecture(model: &Model) -> Option<String> {
     let declared = || model.metadata.as_ref()?.value("general.architecture")?.as_str();
-    declared().or(model.architecture.as_ref().ok().map(|known| known.family.name())).map(Into::into)
+    declared().or(model.architecture.as_ref().ok().map(|known| known.family.name)).map(Into::into)
 }
 
 /// The first number in a name, which is the layer in every convention. An expert's comes later.

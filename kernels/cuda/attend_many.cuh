@@ -40,7 +40,9 @@ DEVICE void attend_many(const Attention& p) {
         }
         commit_copies();
     };
-    fetch(key_tile, p.keys, 0);
+    // The tiles before the first query's window are hidden from all the queries.
+    int first_key = max(start + first_token + 1 - p.window, 0) / KEYS * KEYS;
+    fetch(key_tile, p.keys, first_key);
 
     int own_token = first_token + warp() * 16 + lane() / 4;
     u32 queries[SIZE / 16][4];
@@ -51,7 +53,7 @@ DEVICE void attend_many(const Attention& p) {
     }
 
     float sums[SIZE / 8][4] = {}, top[2] = {-1e30f, -1e30f}, mass[2] = {}, factor = score_factor(p);
-    for (int base = 0; base < end; base += KEYS) {
+    for (int base = first_key; base < end; base += KEYS) {
         await_copies<0>();
         __syncthreads();
         fetch(value_tile, p.values, base);
@@ -69,11 +71,13 @@ DEVICE void attend_many(const Attention& p) {
 
         u32 weights[KEYS / 16][4];
         UNROLL for (int half = 0; half < 2; ++half) {
-            int visible = start + own_token + half * 8 - base - 2 * t;
+            // A key from the future has a negative age, which is past any window as an unsigned.
+            int age = start + own_token + half * 8 - base - 2 * t;
             float new_top = top[half];
             UNROLL for (int i = 0; i < KEYS / 4; ++i) {
                 float& score = scores[i / 2][half * 2 + i % 2];
-                score = i / 2 * 8 + i % 2 <= visible ? score * factor : minus_infinity();
+                bool visible = u32(age - (i / 2 * 8 + i % 2)) < u32(p.window);
+                score = visible ? score * factor : minus_infinity();
                 new_top = fmaxf(new_top, score);
             }
             new_top = max_lanes<4>(new_top);

@@ -27,9 +27,9 @@ DEVICE void attend_one(const Attention& p) {
 
     int head = blockIdx.x % p.heads, span = blockIdx.x / p.heads, most_spans = gridDim.x / p.heads;
     int sharing = p.heads / p.kv_heads, kv_head = head / sharing;
-    int position = *p.position, length = max(TEAMS * DEPTH, position / most_spans + 1);
-    int spans = position / length + 1, first = span * length,
-        end = min(first + length, position + 1);
+    int position = *p.position, earlier = min(position, p.window - 1);
+    int length = max(TEAMS * DEPTH, earlier / most_spans + 1), spans = earlier / length + 1;
+    int first = position - earlier + span * length, end = min(first + length, position + 1);
     // A block without positions keeps its place, or the next launch would put two blocks here.
     if (first >= end) return await_inputs();
     const u16 *keys = p.keys + cache_row(p, kv_head, 0),

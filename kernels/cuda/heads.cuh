@@ -1,4 +1,4 @@
-// What both attention kernels share: the cache, and a head's norm and rotation.
+// What both attention kernels share: the cache, and a head's bias, norm and rotation.
 #pragma once
 #include "device.cuh"
 
@@ -8,19 +8,22 @@ struct Attention {
     // F16, by KV head, then position. Rows have `stride` values, and zeros past the head's size.
     u16* keys;
     u16* values;
-    u16* queries;             // Prefill: rows as in the cache, by token, then head.
-    const float* query_norm;  // Null if heads have no norm.
-    const float* key_norm;
+    u16* queries;            // Prefill: rows as in the cache, by token, then head.
+    const float* biases[3];  // Of all queries, keys and values, or null.
+    const float* norms[2];   // Of a query head and a key head, or null.
     const float* frequencies;
     const int* position;  // Of the first token. Written before any kernel of the pass starts.
+    u32* overflow;        // Gets the first layer, from one, that has a head too large for F16.
     float* partials;      // Decoding: a result for each head and span, with its two statistics.
     u32* arrivals;        // Decoding: the spans of each head that are done. Zero between launches.
+    int layer;
     int tokens;
     int heads;
     int kv_heads;
     int head_size;
     int stride;
     int capacity;
+    int window;    // The most positions that a token sees, its own included.
     int adjacent;  // Whether rope pairs 2j with 2j + 1, rather than j with j + head_size / 2.
     float epsilon;
     float magnitude;
@@ -52,7 +55,7 @@ struct Head {
 
     DEVICE Head(const Attention& p, int head, int position) : p(p), head(head) {
         bool is_value = head >= p.heads + p.kv_heads;
-        const float* norm = is_value ? nullptr : head < p.heads ? p.query_norm : p.key_norm;
+        const float* norm = is_value ? nullptr : head < p.heads ? p.norms[0] : p.norms[1];
         normed = norm;
         UNROLL for (int i = 0; i < PAIRS; ++i) {
             turns[i] = {1, 0}, weights[i] = {1, 1};
@@ -67,6 +70,13 @@ struct Head {
         }
     }
 
+    DEVICE const float* bias() const {
+        int key = head - p.heads, value = key - p.kv_heads;
+        return key < 0     ? p.biases[0] + head * p.head_size
+               : value < 0 ? p.biases[1] + key * p.head_size
+                           : p.biases[2] + value * p.head_size;
+    }
+
     DEVICE void write(int token, u16* to) const {
         const float* from =
             p.projected + (size_t(token) * (p.heads + 2 * p.kv_heads) + head) * p.head_size;
@@ -74,14 +84,18 @@ struct Head {
         float squares = 0;
         UNROLL for (int i = 0; i < PAIRS; ++i) {
             x[i] = has(i) ? float2{from[pair(i).x], from[pair(i).y]} : float2{};
+        }
+        UNROLL for (int i = 0; i < PAIRS; ++i) {
+            if (p.biases[0] && has(i)) x[i].x += bias()[pair(i).x], x[i].y += bias()[pair(i).y];
             squares += x[i].x * x[i].x + x[i].y * x[i].y;
         }
         float gain = normed ? rsqrtf(sum_lanes(squares) / p.head_size + p.epsilon) : 1;
         UNROLL for (int i = 0; i < PAIRS; ++i) {
             if (!has(i)) continue;
             float a = x[i].x * gain * weights[i].x, b = x[i].y * gain * weights[i].y;
-            to[pair(i).x] = to_half(a * turns[i].x - b * turns[i].y);
-            to[pair(i).y] = to_half(a * turns[i].y + b * turns[i].x);
+            float first = a * turns[i].x - b * turns[i].y, second = a * turns[i].y + b * turns[i].x;
+            to[pair(i).x] = to_half(first), to[pair(i).y] = to_half(second);
+            if (fmaxf(fabsf(first), fabsf(second)) > 65504) atomicCAS(p.overflow, 0, p.layer + 1);
         }
         if (p.head_size + lane() < p.stride) to[p.head_size + lane()] = 0;
     }

@@ -9,3 +9,22 @@
 #include "gemv.cuh"
 #include "probe.cuh"
 #include "tokens.cuh"
+
+// `abi.rs` asserts the same sizes.
+static_assert(sizeof(Input) == 32);
+static_assert(sizeof(Output) == 24);
+static_assert(sizeof(Ternary) == 72);
+static_assert(sizeof(Gemv) == 144);
+static_assert(sizeof(Rounded) == 32);
+static_assert(sizeof(Round) == 72);
+static_assert(sizeof(Expand) == 96);
+static_assert(sizeof(Gemm) == 160);
+static_assert(sizeof(Dense) == 32);
+static_assert(sizeof(Stage) == 40);
+static_assert(sizeof(DenseProduct) == 80);
+static_assert(sizeof(Embed<Dense>) == 64);
+static_assert(sizeof(Embed<Ternary>) == 104);
+static_assert(sizeof(Likeliest) == 24);
+static_assert(sizeof(Attention) == 168);
+static_assert(sizeof(Mixture) == 88);
+static_assert(sizeof(Probe) == 16);

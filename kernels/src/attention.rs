@@ -5,6 +5,7 @@
 //! the query heads that share this cache reuse each load.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
@@ -23,12 +24,17 @@ pub struct HeadCache {
     values: Piece,
 }
 
-/// F16 bits, saturated where a value is out of range.
+/// The F16 bits of up to a panel of values.
 fn narrow(values: &[f32]) -> [u16; PANEL] {
-    let (mut wide, mut bits) = ([0.0; PANEL], [0; PANEL]);
-    wide.iter_mut().zip(values).for_each(|(to, from)| *to = from.clamp(-65504.0, 65504.0));
+    let mut wide = [0.0; PANEL];
+    wide[..values.len()].copy_from_slice(values);
+    let mut bits = [0; PANEL];
     bits.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&wide);
     bits
+}
+
+fn overflows(values: &[f32]) -> bool {
+    values.iter().fold(false, |any, value| any | (value.abs() > f16::MAX.to_f32_const()))
 }
 
 impl HeadCache {
@@ -46,8 +52,13 @@ impl HeadCache {
         (self.keys.len() + self.values.len()) as u64
     }
 
-    /// Stores the key and the value of a position.
-    pub fn store(&mut self, position: usize, key: &[f32], value: &[f32]) {
+    /// Stores the key and the value of a position, unless F16 cannot hold them. Returns whether
+    /// it did.
+    #[must_use]
+    pub fn store(&mut self, position: usize, key: &[f32], value: &[f32]) -> bool {
+        if overflows(key) || overflows(value) {
+            return false;
+        }
         let keys =
             &mut cast_slice_mut::<_, F16>(&mut self.keys)[position / PANEL * self.head_size..];
         for (column, bits) in
@@ -59,24 +70,31 @@ impl HeadCache {
         panels
             .zip(value.chunks(PANEL))
             .for_each(|(panel, part)| panel[position].bits = narrow(part));
+        true
     }
 
-    /// Attends from each query to the first `visible(query)` positions, and passes on the result.
+    /// Attends from each query to the positions that are `visible` to it, and passes on the result.
     pub fn attend(
         &self,
         kernel: Kernel,
         queries: &[&[f32]],
-        visible: impl Fn(usize) -> usize,
+        visible: impl Fn(usize) -> Range<usize>,
         mut take: impl FnMut(usize, &[f32]),
     ) {
         thread_local!(static SCRATCH: RefCell<Vec<[f32; PANEL]>> = const { RefCell::new(vec![]) });
-        let length = (0..queries.len()).map(&visible).max().unwrap_or(0);
-        let (key_panels, value_panels) = (length.div_ceil(PANEL), self.head_size.div_ceil(PANEL));
+        // Only the panels that some query sees are read. A position that a query does not see gets
+        // a weight of zero, which changes no bit of its sums.
+        let spans = (0..queries.len()).map(&visible);
+        let first = spans.clone().map(|span| span.start).min().unwrap_or(0) / PANEL * PANEL;
+        let length = spans.map(|span| span.end - first).max().unwrap_or(0);
+        let key_panels = length.div_ceil(PANEL);
+        let value_panels = self.head_size.div_ceil(PANEL);
         SCRATCH.with_borrow_mut(|scratch| {
             let size = queries.len() * (key_panels + value_panels);
             scratch.resize(size.max(scratch.len()), [0.0; PANEL]);
             let (scores, mixed) = scratch[..size].split_at_mut(queries.len() * key_panels);
-            let (blocks, stride) = (cast_slice::<_, F16>(&self.keys), self.head_size);
+            let stride = self.head_size;
+            let blocks = &cast_slice::<_, F16>(&self.keys)[first / PANEL * stride..];
             kernel.run(Product {
                 blocks,
                 stride,
@@ -86,15 +104,19 @@ impl HeadCache {
             });
 
             let scale = 1.0 / (self.head_size as f32).sqrt();
-            let (mut weights, mut totals) = (Vec::new(), Vec::new());
+            let mut weights = Vec::new();
+            let mut totals = Vec::new();
             for (query, scores) in scores.chunks_mut(key_panels).enumerate() {
                 let scores = &mut scores.as_flattened_mut()[..length];
-                let (seen, future) = scores.split_at_mut(visible(query));
-                totals.push(floats::exponentials(seen, scale));
-                future.fill(0.0);
+                let span = visible(query);
+                let seen = span.start - first..span.end - first;
+                totals.push(floats::exponentials(&mut scores[seen.clone()], scale));
+                scores[..seen.start].fill(0.0);
+                scores[seen.end..].fill(0.0);
                 weights.push(&*scores);
             }
-            let (blocks, stride) = (cast_slice::<_, F16>(&self.values), self.capacity);
+            let stride = self.capacity;
+            let blocks = &cast_slice::<_, F16>(&self.values)[first..];
             kernel.run(Product {
                 blocks,
                 stride,

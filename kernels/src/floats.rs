@@ -1,6 +1,6 @@
 //! The element-wise steps of a token, as loops that vectorize to the same bits on any CPU.
 
-use tritpack_ternary::Family;
+use tritpack_ternary::Nonlinearity;
 use tritpack_ternary::simd::dispatch;
 
 /// Folds `values` in sixteen strided lanes, and then the lanes in order.
@@ -59,36 +59,20 @@ pub fn exponentials(scores: &mut [f32], scale: f32) -> f32 {
     )
 }
 
-/// What a feed-forward network applies to its gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gate {
-    /// `x / (1 + e^-x)`.
-    Silu,
-    /// `max(x, 0)^2`.
-    SquaredRelu,
-}
-
-impl Gate {
-    /// The one that `family` uses.
-    pub fn of(family: Family) -> Self {
-        if family == Family::BitNetB158 { Self::SquaredRelu } else { Self::Silu }
-    }
-
-    /// Writes `activation(gate) * up`.
-    pub fn apply(self, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        dispatch(
-            #[inline(always)]
-            || {
-                let all = out.iter_mut().zip(gate).zip(up);
-                match self {
-                    Self::Silu => all.for_each(|((out, g), u)| *out = g / (1.0 + exp(-g)) * u),
-                    Self::SquaredRelu => {
-                        all.for_each(|((out, g), u)| *out = g.max(0.0) * g.max(0.0) * u)
-                    }
+/// Writes `nonlinearity(gates) * ups`.
+pub fn gate(nonlinearity: Nonlinearity, gates: &[f32], ups: &[f32], out: &mut [f32]) {
+    dispatch(
+        #[inline(always)]
+        || {
+            let all = out.iter_mut().zip(gates).zip(ups);
+            match nonlinearity {
+                Nonlinearity::Silu => all.for_each(|((out, g), u)| *out = g / (1.0 + exp(-g)) * u),
+                Nonlinearity::SquaredRelu => {
+                    all.for_each(|((out, g), u)| *out = g.max(0.0) * g.max(0.0) * u)
                 }
-            },
-        );
-    }
+            }
+        },
+    );
 }
 
 /// Adds `factor` times `values` to `sums`.

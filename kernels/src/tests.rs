@@ -140,13 +140,13 @@ fn attention_matches_a_plain_causal_softmax() {
     let mut vectors = || (0..37).map(|_| random_floats(&mut random, size)).collect::<Vec<_>>();
     let (queries, keys, values) = (vectors(), vectors(), vectors());
     let mut cache = HeadCache::new(&Arena::default(), size, 37).unwrap();
-    (0..37).for_each(|position| cache.store(position, &keys[position], &values[position]));
+    (0..37).for_each(|position| assert!(cache.store(position, &keys[position], &values[position])));
     for kernel in Kernel::detected() {
         let (slices, mut seen) = (queries.iter().map(Vec::as_slice).collect::<Vec<_>>(), 0);
         cache.attend(
             kernel,
             &slices,
-            |query| query + 1,
+            |query| 0..query + 1,
             |query, mixed| {
                 let weight =
                     |key: &Vec<f32>| (dot(&queries[query], key) / (size as f32).sqrt()).exp();

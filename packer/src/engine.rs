@@ -7,9 +7,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Serialize, Serializer};
-use tritpack_ternary::{
-    Architecture, Error, Family, Model, Multipliers, Result, RopeScaling, Segmenter, text,
-};
+use tritpack_ternary::{Architecture, Error, Model, Multipliers, Result, Segmenter, text};
 
 use crate::Format;
 
@@ -55,8 +53,8 @@ impl Engine {
 
     /// A doubt about a model that the engine is meant to run.
     pub(crate) fn caveat(self, model: &Model) -> Option<&'static str> {
-        let family = model.architecture.as_ref().ok()?.family;
-        (self == Self::BitnetCpp && family == Family::BitNetB158).then_some(
+        let family = model.architecture.as_ref().ok()?.family.name;
+        (self == Self::BitnetCpp && family == "bitnet-b1.58").then_some(
             "some builds of bitnet.cpp are reported to apply SiLU in place of this model's \
              squared ReLU; `tritpack verify --server` checks yours",
         )
@@ -65,11 +63,15 @@ impl Engine {
     /// Why the engine does not compute `model`, whatever its tensors' types.
     pub(crate) fn objection_to(self, model: &Model) -> Option<&'static str> {
         let architecture = model.architecture.as_ref().ok()?;
-        let Architecture { family, heads, head_size, width, .. } = *architecture;
-        let has_divisors = model.tensor("rope_freqs.weight").is_some();
-        let has_longrope = matches!(architecture.rope_scaling, RopeScaling::Long { .. });
-        let is_llama = matches!(family, Family::Llama | Family::MiniCpm);
-        let is_square = heads * head_size == width;
+        // An engine picks its graph by this name, so what it can do goes by the name too.
+        let family = architecture.family.name;
+        let attentions = || architecture.attentions();
+        let has_divisors = attentions().any(|attention| attention.rope.has_divisors);
+        let has_longrope = attentions().any(|attention| attention.rope.is_long());
+        let has_window = attentions().any(|attention| attention.window.is_some());
+        let is_llama = matches!(family, "llama" | "minicpm");
+        let is_bitnet = matches!(family, "bitnet" | "bitnet-b1.58");
+        let is_square = attentions().all(|a| a.heads * a.head_size == architecture.width);
         let split = match model.vocabulary().map(|vocabulary| &vocabulary.segmenter) {
             Ok(Segmenter::BytePairs { split, .. }) => split.name,
             _ => "",
@@ -77,21 +79,22 @@ impl Engine {
         let is_ik = self == Self::IkLlamaCpp;
         let objections = [
             (
-                self == Self::LlamaCpp && family == Family::BitNetB158,
+                self == Self::LlamaCpp && family == "bitnet-b1.58",
                 "it has no BitNet graph with squared ReLU",
             ),
             (
-                self == Self::BitnetCpp && family != Family::Llama && !family.has_sub_norms(),
+                self == Self::BitnetCpp && family != "llama" && !is_bitnet,
                 "it is only known to run BitNet and Llama models",
             ),
             (
-                family == Family::BitNet && model.tensor("output.weight").is_some(),
+                family == "bitnet" && !architecture.tied,
                 "its `bitnet` graph has no head apart from the embedding",
             ),
             (
-                family.has_sub_norms() && !is_square,
-                "its BitNet graph needs heads that add up to the model's width",
+                (is_bitnet || family == "qwen2") && !is_square,
+                "its graph needs heads that add up to the model's width",
             ),
+            (has_window, "it ignores the sliding window, and so goes wrong on any longer text"),
             (
                 !is_llama && (has_divisors || has_longrope),
                 "it reads rope factors only for Llama-shaped models",
@@ -100,7 +103,7 @@ impl Engine {
             (is_ik && has_divisors && !is_square, "it expects rope factors of another length"),
             (
                 is_ik
-                    && family == Family::MiniCpm
+                    && family == "minicpm"
                     && (has_divisors || !has_usual_multipliers(architecture)),
                 "it ignores MiniCPM's multipliers and rope factors",
             ),
@@ -112,7 +115,7 @@ impl Engine {
 
 fn has_usual_multipliers(architecture: &Architecture) -> bool {
     let values = |m: Multipliers| [m.embedding, m.residual, m.logit_divisor];
-    let usual = crate::keys::usual_multipliers(architecture.layers, architecture.width);
+    let usual = crate::keys::usual_multipliers(architecture.layers.len(), architecture.width);
     let mut pairs = values(architecture.multipliers).into_iter().zip(values(usual));
     pairs.all(|(found, usual)| (found / usual - 1.0).abs() < 1e-6)
 }

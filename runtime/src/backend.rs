@@ -1,94 +1,34 @@
-//! What a device must do for the one forward pass in [`Graph`](crate::graph::Graph) to run on it.
-//!
-//! The operations are coarse, so that a device can fuse each into one kernel or one parallel
-//! region. A backend owns the activations of the current batch, and the KV cache.
+//! What a device must do to run a [`Program`](crate::steps::Program).
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use tritpack_kernels::floats;
-use tritpack_ternary::{Error, Result, Survey, Tensor};
+use tritpack_kernels::Layout;
+use tritpack_ternary::{Architecture, Axis, Error, Result, TensorId};
 
-/// The activations that a projection reads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Buffer {
-    /// The residual stream.
-    Residual,
-    /// What [`Backend::attend`] gave.
-    Attended,
-    /// What [`Projection::Gated`] gave.
-    Hidden,
-}
+use crate::batch::{Batch, State};
+use crate::rope::Frequencies;
 
-/// Matrices, and what becomes of their products.
-pub(crate) enum Projection<'a, M> {
-    /// Queries, keys and values, for [`Backend::attend`].
-    Qkv(&'a [M; 3]),
-    /// Gate and up: `activation(gate) * up` becomes [`Buffer::Hidden`].
-    Gated(&'a [M; 2]),
-    /// Added to the residual stream, times the architecture's residual multiplier.
-    Residual(&'a M),
-    /// The logits of the tokens that want them, over the architecture's logit divisor.
-    Head(&'a M),
-}
+/// A model's weights on a device, with the activations of the batch in flight.
+pub(crate) trait Backend: Send {
+    /// What the weights cost.
+    fn footprint(&self) -> &Footprint;
 
-/// A layer's experts.
-pub(crate) struct Mixture<W: Weights> {
-    /// Scores every expert.
-    pub router: W::Matrix,
-    /// Gate, up and down.
-    pub experts: [W::Stack; 3],
-}
+    /// The most tokens that a batch may have.
+    fn batch_size(&self) -> usize;
 
-/// Puts weights on a device. It is called from several threads at once.
-pub(crate) trait Weights: Sync {
-    type Vector: Send;
-    type Matrix: Send;
-    /// One matrix for each expert.
-    type Stack: Send;
+    /// Empty caches for `capacity` tokens. `frequencies` are those of the program's rotations.
+    fn new_state(&self, capacity: usize, frequencies: Vec<Frequencies>) -> Result<State>;
 
-    fn vector(&self, values: Vec<f32>) -> Result<Self::Vector>;
-    /// `rows` of a tensor, which has a survey if it is ternary.
-    fn matrix(
-        &self,
-        tensor: &Tensor,
-        rows: Range<usize>,
-        survey: Option<&Survey>,
-    ) -> Result<Self::Matrix>;
-    /// `rows` of each expert of a tensor.
-    fn stack(
-        &self,
-        tensor: &Tensor,
-        rows: Range<usize>,
-        survey: Option<&Survey>,
-    ) -> Result<Self::Stack>;
-}
+    /// Runs some of the program's steps, right after those before them. A device may only queue
+    /// them, and report a failure when a result is read.
+    fn run(&mut self, steps: Range<usize>, batch: &mut Batch) -> Result<()>;
 
-/// The steps of a forward pass over the current batch.
-pub(crate) trait Backend<W: Weights> {
-    /// Applies an RMS norm if there is one, rounds to int8 for ternary matrices, and multiplies.
-    fn project(
-        &mut self,
-        input: Buffer,
-        norm: Option<&W::Vector>,
-        projection: Projection<'_, W::Matrix>,
-    ) -> Result<()>;
+    /// After the last step, the wanted logits, row by row.
+    fn logits(&mut self, batch: &Batch) -> Result<&[f32]>;
 
-    /// Norms each query and key head, rotates them, extends the layer's cache and attends.
-    fn attend(&mut self, layer: usize, head_norms: Option<&[W::Vector; 2]>) -> Result<()>;
-
-    /// Says that no later step feeds the cache, so tokens whose logits are not wanted may be dropped.
-    fn narrow(&mut self) {}
-
-    /// Norms the residual stream, routes each token, and adds its experts' weighted outputs.
-    fn experts(&mut self, norm: &W::Vector, mixture: &Mixture<W>) -> Result<()>;
-}
-
-/// The tokens of a batch whose logits are wanted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Logits {
-    None,
-    Last,
-    All,
+    /// After the last step, the first of the likeliest tokens in the one row that is wanted.
+    fn likeliest(&mut self) -> Result<u32>;
 }
 
 /// What a loaded model costs, and how it is computed.
@@ -97,34 +37,44 @@ pub struct Footprint {
     /// The kernel's name.
     pub kernel: &'static str,
     /// The layout of the ternary weights.
-    pub layout: tritpack_kernels::Layout,
+    pub layout: Layout,
     /// The weights in their compute layout, on this rank.
     pub weight_bytes: u64,
     /// The part of them that one token reads.
     pub bytes_per_token: u64,
-    /// The KV cache, when full.
+    /// The KV cache of the text in hand, when it is full.
     pub cache_bytes: u64,
 }
 
-/// A model on a device: it embeds a batch, and runs the graph over it.
-pub(crate) trait Engine: Send {
-    /// Empties the KV cache, and makes room in it for `capacity` tokens.
-    fn start(&mut self, capacity: usize) -> Result<()>;
+/// Adds up the weights' memory while several threads load them.
+#[derive(Default)]
+pub(crate) struct Tally {
+    bytes: AtomicU64,
+    bytes_per_token: AtomicU64,
+}
 
-    /// The most tokens that one call may be given.
-    fn batch_size(&self) -> usize;
-
-    /// Takes `tokens`, which follow `position` others, and returns the wanted logits row by row.
-    fn forward(&mut self, tokens: &[u32], position: usize, wanted: Logits) -> Result<&[f32]>;
-
-    /// As [`Self::forward`], but returns only the first of the likeliest next tokens.
-    fn greedy(&mut self, tokens: &[u32], position: usize) -> Result<u32> {
-        let logits = self.forward(tokens, position, Logits::Last)?;
-        let best = floats::argmax(logits);
-        check_finite(&logits[best..=best]).map(|()| best as u32)
+impl Tally {
+    /// Counts a tensor that every token reads, or of which it reads its own experts.
+    pub fn add(&self, architecture: &Architecture, id: TensorId, bytes: u64) {
+        let is_of_experts = matches!(id.slot.axes(), [Axis::Experts, _, _]);
+        let layer = id.layer.filter(|_| is_of_experts).map(|layer| &architecture.layers[layer]);
+        let read = match layer.and_then(|layer| layer.feed_forward.routing()) {
+            Some(routing) => bytes * routing.used as u64 / routing.count as u64,
+            None => bytes,
+        };
+        self.bytes.fetch_add(bytes, Relaxed);
+        self.bytes_per_token.fetch_add(read, Relaxed);
     }
 
-    fn footprint(&self) -> Footprint;
+    pub fn footprint(&self, kernel: &'static str, layout: Layout) -> Footprint {
+        Footprint {
+            kernel,
+            layout,
+            weight_bytes: self.bytes.load(Relaxed),
+            bytes_per_token: self.bytes_per_token.load(Relaxed),
+            cache_bytes: 0,
+        }
+    }
 }
 
 /// Refuses logits that are not numbers.
@@ -134,4 +84,14 @@ pub(crate) fn check_finite(logits: &[f32]) -> Result<()> {
     }
     let hint = "the weights are probably damaged: run `tritpack inspect` on them";
     Err(Error::refused("non_finite", "the model's logits are NaN or infinite", hint))
+}
+
+/// The error for a key or a value that the F16 cache cannot hold.
+pub(crate) fn cache_overflow(layer: usize) -> Error {
+    let message = format!(
+        "in layer {layer}, attention meets a value above 65504, which its F16 KV cache cannot hold"
+    );
+    let hint = "scale that layer's value projection down and its output projection up, or run \
+                the model with a BF16 or F32 cache in another engine";
+    Error::refused("activation_overflow", message, hint)
 }

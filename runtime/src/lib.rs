@@ -3,27 +3,34 @@
 //! This crate is internal. The supported interface is the `tritpack` crate.
 #![forbid(unsafe_code)]
 
+pub mod steps;
+
 mod backend;
+mod batch;
 mod chat;
 mod cpu;
 mod cuda;
 mod decoder;
-mod graph;
+mod engine;
 mod ranks;
 mod reference;
 mod rope;
 mod sampler;
 mod score;
+mod settings;
 mod shard;
 mod synthetic;
 mod tokenizer;
 mod verify;
 
 pub use backend::Footprint;
-pub use decoder::{Decoder, Device, Settings, check_length};
+pub use batch::{Batch, Sequence, Wanted};
+pub use decoder::Decoder;
+pub use engine::{Engine, check_length};
 pub use ranks::{Ranks, Traffic, launch};
 pub use sampler::Sampler;
 pub use score::perplexity;
+pub use settings::{Device, Settings};
 pub use synthetic::synthetic_model;
 pub use tokenizer::Tokenizer;
 pub use verify::{Check, Loss, OpenSource, Request, Status, Verification, verify};

@@ -9,11 +9,13 @@ use std::ops::Range;
 use ndarray::ArrayView2;
 use rayon::prelude::*;
 use tritpack_ternary::{
-    Activations, Architecture, Change, Family, Model, Pairing, Progress, Result, Tensor, bands,
+    Activations, Architecture, Change, FeedForward, Model, Nonlinearity, Pairing, Progress, Result,
+    Tensor, bands,
 };
 
 use crate::Ranks;
-use crate::rope::Rope;
+use crate::rope::Frequencies;
+use crate::steps::Rotation;
 
 /// A vector for each token.
 type Rows = Vec<Vec<f32>>;
@@ -40,25 +42,28 @@ struct Reference<'a> {
 
 impl Reference<'_> {
     fn logits(&self, tokens: &[u32]) -> Result<Rows> {
-        let Architecture { layers, width, multipliers, .. } = *self.architecture;
-        let (embedding, rope) =
-            (self.tensors["token_embd.weight"], Rope::new(self.model, tokens.len())?);
+        let Architecture { width, multipliers, .. } = *self.architecture;
+        let embedding = self.tensors["token_embd.weight"];
         let mut x = vec![vec![0.0; width]; tokens.len()];
         for (row, &token) in x.iter_mut().zip(tokens) {
             embedding.read_values(token as usize..token as usize + 1, row)?;
             row.iter_mut().for_each(|value| *value *= multipliers.embedding);
         }
-        for layer in 0..layers {
+        for (layer, spec) in self.architecture.layers.iter().enumerate() {
             let block = |stem: &str| {
                 self.tensors.get(format!("blk.{layer}.{stem}.weight").as_str()).copied()
             };
             let attended =
-                self.attention(&block, &rope, self.norm(x.clone(), block("attn_norm"))?)?;
+                self.attention(layer, &block, self.norm(x.clone(), block("attn_norm"))?)?;
             add(&mut x, &attended, multipliers.residual);
             let normed = self.norm(x.clone(), block("ffn_norm"))?;
-            let fed = match self.architecture.experts {
-                Some(experts) => self.mixture(&block, experts.used, &normed)?,
-                None => self.feed_forward(&block, "", 0, &normed)?,
+            let fed = match spec.feed_forward {
+                FeedForward::Experts(e) => {
+                    self.mixture(&block, e.routing.used, e.nonlinearity, &normed)?
+                }
+                FeedForward::Dense(n) => {
+                    self.feed_forward(&block, "", 0, n.nonlinearity, &normed)?
+                }
             };
             add(&mut x, &fed, multipliers.residual);
         }
@@ -83,17 +88,26 @@ impl Reference<'_> {
 
     fn attention<'t>(
         &self,
+        layer: usize,
         block: &impl Fn(&str) -> Option<&'t Tensor>,
-        rope: &Rope,
         x: Rows,
     ) -> Result<Rows> {
-        let Architecture { heads, kv_heads, head_size, .. } = *self.architecture;
-        let mut queries = self.norm(self.linear(block("attn_q"), 0, &x)?, block("attn_q_norm"))?;
-        let mut keys = self.norm(self.linear(block("attn_k"), 0, &x)?, block("attn_k_norm"))?;
-        let mut values = self.linear(block("attn_v"), 0, &x)?;
+        let spec = self.architecture.layers[layer].attention().expect("every layer attends");
+        let tritpack_ternary::Attention { heads, kv_heads, head_size, .. } = *spec;
+        let rope = Frequencies::new(self.model, &Rotation { rope: spec.rope, head_size }, x.len())?;
+        let biased = |stem: &str| {
+            let mut rows = self.linear(block(stem), 0, &x)?;
+            if let Some(bias) = self.tensors.get(format!("blk.{layer}.{stem}.bias").as_str()) {
+                add(&mut rows, &vec![bias.values()?; x.len()], 1.0);
+            }
+            Result::<Rows>::Ok(rows)
+        };
+        let mut queries = self.norm(biased("attn_q")?, block("attn_q_norm"))?;
+        let mut keys = self.norm(biased("attn_k")?, block("attn_k_norm"))?;
+        let mut values = biased("attn_v")?;
         for (position, row) in queries.iter_mut().enumerate().chain(keys.iter_mut().enumerate()) {
             for (pair, (sin, cos)) in rope.turns(position).enumerate() {
-                let (a, b) = match self.model.pairing {
+                let (a, b) = match spec.rope.pairing {
                     Pairing::Halves => (pair, pair + head_size / 2),
                     Pairing::Adjacent => (2 * pair, 2 * pair + 1),
                 };
@@ -114,8 +128,9 @@ impl Reference<'_> {
             {
                 let start = head / (heads / kv_heads) * head_size;
                 let score = |key: &Vec<f32>| dot(query, &key[start..]) / (head_size as f32).sqrt();
+                let oldest = spec.window.map_or(0, |window| (position + 1).saturating_sub(window));
                 for (weight, value) in
-                    softmax(keys[..=position].iter().map(score)).iter().zip(&values)
+                    softmax(keys[oldest..=position].iter().map(score)).iter().zip(&values[oldest..])
                 {
                     out.iter_mut()
                         .zip(&value[start..])
@@ -134,6 +149,7 @@ impl Reference<'_> {
         block: &impl Fn(&str) -> Option<&'t Tensor>,
         suffix: &str,
         expert: usize,
+        nonlinearity: Nonlinearity,
         x: &Rows,
     ) -> Result<Rows> {
         let linear =
@@ -141,9 +157,9 @@ impl Reference<'_> {
         let (mut hidden, up) = (linear("ffn_gate", x)?, linear("ffn_up", x)?);
         for (gate, up) in hidden.iter_mut().flatten().zip(up.iter().flatten()) {
             *gate = up
-                * match self.architecture.family {
-                    Family::BitNetB158 => gate.max(0.0).powi(2),
-                    _ => *gate / (1.0 + (-*gate).exp()),
+                * match nonlinearity {
+                    Nonlinearity::SquaredRelu => gate.max(0.0).powi(2),
+                    Nonlinearity::Silu => *gate / (1.0 + (-*gate).exp()),
                 };
         }
         linear("ffn_down", &self.norm(hidden, block("ffn_sub_norm"))?)
@@ -153,6 +169,7 @@ impl Reference<'_> {
         &self,
         block: &impl Fn(&str) -> Option<&'t Tensor>,
         used: usize,
+        nonlinearity: Nonlinearity,
         x: &Rows,
     ) -> Result<Rows> {
         let scores = self.linear(block("ffn_gate_inp"), 0, x)?;
@@ -168,7 +185,7 @@ impl Reference<'_> {
         let mut out = vec![vec![0.0; self.architecture.width]; x.len()];
         for (expert, visitors) in visitors.iter().enumerate().filter(|(_, v)| !v.is_empty()) {
             let inputs = visitors.iter().map(|&(token, _)| x[token].clone()).collect();
-            let outputs = self.feed_forward(block, "_exps", expert, &inputs)?;
+            let outputs = self.feed_forward(block, "_exps", expert, nonlinearity, &inputs)?;
             for (&(token, weight), output) in visitors.iter().zip(outputs) {
                 add(&mut out[token..=token], &[output], weight);
             }

@@ -2,30 +2,35 @@
 
 use std::f64::consts::TAU;
 
-use tritpack_ternary::{Model, Result, RopeScaling};
+use tritpack_ternary::{Model, Result, RopeScaling, Slot, TensorId};
 
-/// Pair `i` of a head at position `p` turns by `p * frequencies[i]` and grows by `magnitude`.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Rope {
-    pub frequencies: Vec<f32>,
+use crate::steps::Rotation;
+
+/// Pair `i` of a head at position `p` turns by `p * of_pairs[i]` and grows by `magnitude`.
+#[derive(Clone, Debug)]
+pub(crate) struct Frequencies {
+    pub of_pairs: Vec<f32>,
     pub magnitude: f32,
 }
 
-impl Rope {
+impl Frequencies {
     /// For a sequence of up to `length` tokens, which decides between LongRoPE's two sets.
-    pub fn new(model: &Model, length: usize) -> Result<Self> {
-        let architecture = model.architecture()?;
-        let (size, base) = (architecture.head_size as f64, f64::from(architecture.rope_base));
-        let pairs = architecture.head_size / 2;
-        let divisors = match architecture.rope_scaling {
+    pub fn new(model: &Model, rotation: &Rotation, length: usize) -> Result<Self> {
+        let Rotation { rope, head_size } = *rotation;
+        let size = head_size as f64;
+        let base = f64::from(rope.base);
+        let divisors = match rope.scaling {
             RopeScaling::Long { original_context, .. } if length > original_context => {
-                "rope_factors_long.weight"
+                Slot::LongDivisors
             }
-            RopeScaling::Long { .. } => "rope_factors_short.weight",
-            _ => "rope_freqs.weight",
+            RopeScaling::Long { .. } => Slot::ShortDivisors,
+            _ => Slot::RopeDivisors,
         };
-        let divisors = model.tensor(divisors).map_or(Ok(vec![1.0; pairs]), |t| t.values())?;
-        let slowing = |pair: f64| match architecture.rope_scaling {
+        let divisors = match model.tensor(&TensorId::outer(divisors).to_string()) {
+            Some(tensor) => tensor.values()?,
+            None => vec![1.0; head_size / 2],
+        };
+        let slowing = |pair: f64| match rope.scaling {
             RopeScaling::Linear(factor) => 1.0 / f64::from(factor),
             RopeScaling::Yarn { factor, original_context } => {
                 // Pairs that turn 32 times in the first length keep their speed, those that turn
@@ -44,17 +49,17 @@ impl Rope {
             let pair = f64::from(pair);
             (base.powf(-2.0 * pair / size) * slowing(pair) / f64::from(divisor)) as f32
         });
-        let magnitude = match architecture.rope_scaling {
+        let magnitude = match rope.scaling {
             RopeScaling::Yarn { factor, .. } => 1.0 + 0.1 * factor.max(1.0).ln(),
             RopeScaling::Long { magnitude, .. } => magnitude,
             _ => 1.0,
         };
-        Ok(Self { frequencies: frequencies.collect(), magnitude })
+        Ok(Self { of_pairs: frequencies.collect(), magnitude })
     }
 
     /// The sine and cosine for each pair at `position`, times the magnitude.
     pub fn turns(&self, position: usize) -> impl Iterator<Item = (f32, f32)> {
-        self.frequencies.iter().map(move |frequency| {
+        self.of_pairs.iter().map(move |frequency| {
             let (sin, cos) = (position as f32 * frequency).sin_cos();
             (sin * self.magnitude, cos * self.magnitude)
         })

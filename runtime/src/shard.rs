@@ -6,12 +6,15 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use rayon::prelude::*;
-use tritpack_ternary::{Architecture, Counts, Model, Progress, Result, Role, Survey, Tensor};
+use tritpack_ternary::{
+    Architecture, Attention, Axis, Counts, Model, Progress, Result, Slot, Survey, Tensor, TensorId,
+};
 
-use crate::Ranks;
+use crate::ranks::Ranks;
 
 /// A rank's rows of a matrix, or of each expert of one.
 pub(crate) struct Part<'a> {
+    id: TensorId,
     pub tensor: &'a Tensor,
     pub rows: Range<usize>,
     pub survey: Option<Survey>,
@@ -22,7 +25,8 @@ pub(crate) fn of_each_expert(
     tensor: &Tensor,
     rows: &Range<usize>,
 ) -> impl Iterator<Item = Range<usize>> + use<> {
-    let (Range { start, end }, height) = (rows.clone(), tensor.shape.matrix_rows());
+    let Range { start, end } = *rows;
+    let height = tensor.shape.matrix_rows();
     (0..tensor.shape.rows()).step_by(height).map(move |first| first + start..first + end)
 }
 
@@ -43,9 +47,9 @@ pub(crate) struct Heads {
 }
 
 impl Heads {
-    pub fn of(architecture: &Architecture, ranks: &Ranks) -> Self {
-        let (queries, group) =
-            (ranks.share(architecture.heads), architecture.heads / architecture.kv_heads);
+    pub fn of(attention: &Attention, ranks: &Ranks) -> Self {
+        let queries = ranks.share(attention.heads);
+        let group = attention.heads / attention.kv_heads;
         let keys = if queries.is_empty() {
             0..0
         } else {
@@ -55,45 +59,47 @@ impl Heads {
     }
 }
 
+/// The rows of a matrix that this rank computes.
+fn own_rows(architecture: &Architecture, id: TensorId, rows: usize, ranks: &Ranks) -> Range<usize> {
+    let of_heads = |pick: fn(Heads) -> Range<usize>| {
+        let attention = architecture.attention_of(id);
+        let heads = pick(Heads::of(attention, ranks));
+        heads.start * attention.head_size..heads.end * attention.head_size
+    };
+    match id.slot.rows() {
+        Axis::Queries => of_heads(|heads| heads.queries),
+        Axis::Keys | Axis::Values => of_heads(|heads| heads.keys),
+        // A router is smaller than the exchange that dividing it would cost.
+        Axis::Experts => 0..rows,
+        Axis::Width | Axis::Hidden | Axis::Vocabulary => ranks.share(rows),
+        Axis::OneHead | Axis::RopePairs | Axis::Attended => unreachable!("{id} is no matrix"),
+    }
+}
+
 pub(crate) struct Shard<'a> {
-    pub model: &'a Model,
     pub architecture: &'a Architecture,
-    /// The name of the tensor that gives the logits.
-    pub head: &'static str,
-    tensors: HashMap<&'a str, &'a Tensor>,
-    parts: HashMap<&'a str, Part<'a>>,
+    tensors: HashMap<TensorId, &'a Tensor>,
+    parts: HashMap<TensorId, Part<'a>>,
 }
 
 impl<'a> Shard<'a> {
     /// Surveys this rank's rows, and begins the stage in which they are loaded.
     pub fn survey(model: &'a Model, ranks: &Ranks, progress: &Progress) -> Result<Self> {
         let architecture = model.architecture()?;
-        let tensors: HashMap<_, _> = model.tensors.iter().map(|t| (t.name.as_str(), t)).collect();
-        let head = if tensors.contains_key("output.weight") {
-            "output.weight"
-        } else {
-            "token_embd.weight"
+        let tensors = model.tensors_by_id()?;
+        let is_multiplied = |id: &TensorId| {
+            id.slot.axes().len() > 1 && (id.slot != Slot::Embedding || architecture.tied)
         };
-        let heads = Heads::of(architecture, ranks);
-        let of_heads = |heads: &Range<usize>| {
-            heads.start * architecture.head_size..heads.end * architecture.head_size
+        let part = |id: TensorId| {
+            let tensor = tensors[&id];
+            let rows = own_rows(architecture, id, tensor.shape.matrix_rows(), ranks);
+            Part { id, tensor, rows, survey: None }
         };
-        let is_matrix = |tensor: &&Tensor| {
-            tensor.shape.dimensions().len() > 1
-                && (tensor.role() != Role::Embedding || tensor.name == head)
-        };
-        let part = |tensor: &'a Tensor| {
-            let rows = match tensor.role() {
-                Role::Q => of_heads(&heads.queries),
-                Role::K | Role::V => of_heads(&heads.keys),
-                // A router is smaller than the exchange that dividing it would cost.
-                Role::Other => 0..tensor.shape.rows(),
-                _ => ranks.share(tensor.shape.matrix_rows()),
-            };
-            Part { tensor, rows, survey: None }
-        };
-        let mut parts: Vec<Part> = model.tensors.iter().filter(is_matrix).map(part).collect();
-        let reads = parts.iter().map(|part| part.weights() << u8::from(part.tensor.is_ternary()));
+        let ids = architecture.tensors().into_iter();
+        let mut parts: Vec<Part> = ids.filter(is_multiplied).map(part).collect();
+        // A ternary tensor is read twice: to survey it, and to load it.
+        let reads =
+            parts.iter().map(|part| part.weights() * (1 + u64::from(part.tensor.is_ternary())));
         progress.begin("loading", reads.sum());
 
         parts.par_iter_mut().with_max_len(1).filter(|part| part.tensor.is_ternary()).try_for_each(
@@ -104,18 +110,18 @@ impl<'a> Shard<'a> {
             },
         )?;
         agree_on_grids(&mut parts, ranks)?;
-        let parts = parts.into_iter().map(|part| (part.tensor.name.as_str(), part)).collect();
-        Ok(Self { model, architecture, head, tensors, parts })
+        let parts = parts.into_iter().map(|part| (part.id, part)).collect();
+        Ok(Self { architecture, tensors, parts })
     }
 
     /// A tensor that the architecture calls for.
-    pub fn tensor(&self, name: &str) -> &'a Tensor {
-        self.tensors[name]
+    pub fn tensor(&self, id: TensorId) -> &'a Tensor {
+        self.tensors[&id]
     }
 
     /// This rank's part of a matrix that the architecture calls for.
-    pub fn part(&self, name: &str) -> &Part<'a> {
-        &self.parts[name]
+    pub fn part(&self, id: TensorId) -> &Part<'a> {
+        &self.parts[&id]
     }
 
     /// This rank's trits.

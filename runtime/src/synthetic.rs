@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use tritpack_kernels::probe::random_tensor;
 use tritpack_ternary::{
-    Activations, Architecture, Data, Dense, DenseRows, Encoding, Error, Family, Model, Multipliers,
-    Pairing, Provenance, Result, RopeScaling, Shape, Tensor,
+    Activations, Architecture, Data, Dense, DenseRows, Encoding, Error, Family, Hyperparameters,
+    LayerParameters, Model, Multipliers, Pairing, Provenance, Result, Rope, RopeScaling, Shape,
+    Tensor,
 };
 
 const ZERO_DENSITY: f64 = 0.42;
@@ -43,30 +44,34 @@ fn tensor(name: &str, dimensions: &[usize]) -> Result<Tensor> {
 
 /// 42% of its weights are zero, and its tied head is Q8_0. It has no tokenizer.
 pub fn synthetic_model() -> Result<Model> {
-    let architecture = Architecture {
-        family: Family::BitNetB158,
-        layers: 30,
+    let layer =
+        LayerParameters { heads: 20, kv_heads: 5, hidden: 6912, window: None, routing: None };
+    let parameters = Hyperparameters {
         context: 4096,
         width: 2560,
-        feed_forward: 6912,
-        heads: 20,
-        kv_heads: 5,
-        head_size: 128,
         vocabulary: 128_256,
+        head_size: 128,
         norm_epsilon: 1e-5,
-        rope_base: 5e5,
-        rope_scaling: RopeScaling::None,
-        experts: None,
+        rope: Rope {
+            pairing: Pairing::Halves,
+            base: 5e5,
+            scaling: RopeScaling::None,
+            has_divisors: false,
+        },
         multipliers: Multipliers::ONE,
+        tied: true,
+        layers: vec![layer; 30],
     };
-    let tensors = architecture.tensors().into_iter().map(|(name, shape)| tensor(&name, &shape));
+    let family = Family::named("bitnet-b1.58").expect("it is in the table of families");
+    let architecture = Architecture::new(family, &parameters)?;
+    let tensors = architecture.tensors().into_iter();
+    let tensors = tensors.map(|id| tensor(&id.to_string(), &architecture.dimensions(id)));
     Ok(Model {
         name: "random weights in BitNet 2B4T's shapes".into(),
         tensors: tensors.collect::<Result<_>>()?,
         architecture: Ok(architecture),
         vocabulary: Err(Error::usage("this model has no tokenizer", "name a model to use")),
         ternary: Ok(()),
-        pairing: Pairing::Halves,
         activations: Activations::Token,
         metadata: None,
         provenance: Provenance::default(),

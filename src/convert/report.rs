@@ -64,7 +64,7 @@ impl Detected {
         }
         Self {
             name: model.name.clone(),
-            architecture: model.architecture().ok().map(|known| known.family.name().to_owned()),
+            architecture: model.architecture().ok().map(|known| known.family.name.to_owned()),
             storage: model.storage.clone(),
             rule: model.provenance.rule.clone(),
             scale_grids,

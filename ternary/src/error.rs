@@ -86,6 +86,12 @@ impl Error {
         Self::refused(code, message, "the file is damaged: download or export it again")
     }
 
+    /// Settings that contradict each other, or the weights.
+    pub fn inconsistent(message: impl Into<String>) -> Self {
+        let hint = "use the settings that were saved with these weights, or download both again";
+        Self::refused("inconsistent", message, hint)
+    }
+
     /// Valid input that asks for a computation we do not have.
     pub fn unsupported(code: &'static str, message: impl Into<String>) -> Self {
         let hint = "docs/support.md lists what converts; `tritpack inspect` audits any model";

@@ -4,6 +4,7 @@
 
 pub mod absmean;
 pub mod bits;
+pub mod classes;
 pub mod limits;
 pub mod recover;
 pub mod simd;
@@ -26,7 +27,11 @@ mod survey;
 mod tensor;
 mod vocabulary;
 
-pub use architecture::{Architecture, Experts, Family, Multipliers, Pairing, RopeScaling};
+pub use architecture::{
+    Architecture, Attention, Axis, Class, Experts, Family, FeedForward, Hyperparameters, Layer,
+    LayerParameters, Mixer, Multipliers, Network, Nonlinearity, Pairing, Rope, RopeScaling,
+    Routing, Slot, TensorId, Windows,
+};
 pub use band::{Band, Blemishes, Run};
 pub use encoding::{Encoding, Float};
 pub use error::{Error, ErrorKind, Result, Warning};

@@ -1,11 +1,12 @@
 //! Named tensors, with an architecture and a vocabulary where they are understood.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::{
-    Activations, Architecture, Change, Metadata, Pairing, Progress, Provenance, Result, Role,
-    Tensor, Vocabulary, Warning, views,
+    Activations, Architecture, Change, Metadata, Progress, Provenance, Result, Tensor, TensorId,
+    Vocabulary, Warning, views,
 };
 
 /// A model whose weights are still in their files. Cloning it copies no weights.
@@ -25,8 +26,6 @@ pub struct Model {
     ///
     /// [`Error::not_ternary`]: crate::Error::not_ternary
     pub ternary: Result<()>,
-    /// What the order of the query and key rows means.
-    pub pairing: Pairing,
     /// How the activations are rounded.
     pub activations: Activations,
     /// A GGUF source's metadata, understood or not. A checkpoint has none.
@@ -59,6 +58,14 @@ impl Model {
         self.tensors.iter().find(|tensor| tensor.name == name)
     }
 
+    /// Each tensor that the architecture calls for.
+    pub fn tensors_by_id(&self) -> Result<HashMap<TensorId, &Tensor>> {
+        let architecture = self.architecture()?;
+        let places = architecture.arrange(&self.tensors)?.into_iter();
+        let tensors = places.map(|place| &self.tensors[place]);
+        Ok(architecture.tensors().into_iter().zip(tensors).collect())
+    }
+
     /// The number of weights in the ternary tensors.
     pub fn ternary_weights(&self) -> u64 {
         self.tensors.iter().filter(|t| t.is_ternary()).map(|t| t.shape.weights()).sum()
@@ -67,15 +74,8 @@ impl Model {
     /// The same function, with its query and key rows in the order that a GGUF has them.
     pub fn in_gguf_order(&self) -> Self {
         let mut model = self.clone();
-        if let Ok(architecture) = &self.architecture
-            && (self.pairing, architecture.family.gguf_pairing())
-                == (Pairing::Halves, Pairing::Adjacent)
-        {
-            for tensor in model.tensors.iter_mut().filter(|t| matches!(t.role(), Role::Q | Role::K))
-            {
-                *tensor = views::interleave_heads(tensor, architecture.head_size);
-            }
-            model.pairing = Pairing::Adjacent;
+        if let Ok(architecture) = &mut model.architecture {
+            architecture.reorder_for_gguf(&mut model.tensors);
         }
         model
     }

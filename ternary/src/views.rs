@@ -79,16 +79,40 @@ pub fn stack(name: &str, experts: &[Tensor]) -> Result<Tensor> {
     })
 }
 
-/// The rows of each head with its two halves dealt alternately, as adjacent rope pairs need.
+/// The rows of each head with its two halves dealt alternately, as adjacent rope pairs need. In a
+/// vector of floats, each value counts as a row.
 pub fn interleave_heads(tensor: &Tensor, head_size: usize) -> Tensor {
     let half = head_size / 2;
     let source = move |row: usize| row - row % head_size + row % head_size / 2 + row % 2 * half;
+    let is_vector = tensor.shape.dimensions().len() == 1;
     tensor.with_data(match &tensor.data {
         Data::Ternary(rows) => Data::Ternary(Arc::new(Interleaved { rows: rows.clone(), half })),
+        Data::Dense(vector) if is_vector => {
+            let rows = Arc::new(Shuffled { vector: vector.clone(), source });
+            Data::Dense(Dense { encoding: vector.encoding, rows })
+        }
         Data::Dense(_) => rearranged(vec![tensor.data.clone()], move |rows| {
             rows.map(|row| (0, source(row)..source(row) + 1)).collect()
         }),
     })
+}
+
+/// A vector of floats in a new order: `source` gives the old place of each value.
+struct Shuffled<F> {
+    vector: Dense,
+    source: F,
+}
+
+impl<F: Fn(usize) -> usize + Send + Sync> DenseRows for Shuffled<F> {
+    fn read(&self, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
+        let mut old = vec![0; out.len()];
+        self.vector.rows.read(rows, &mut old)?;
+        let size = self.vector.encoding.bytes(1);
+        for (place, value) in out.chunks_exact_mut(size).enumerate() {
+            value.copy_from_slice(&old[(self.source)(place) * size..][..size]);
+        }
+        Ok(())
+    }
 }
 
 /// Reads the two halves of a head as two ranges, rather than row by row.

@@ -52,10 +52,15 @@ def build(recipe: Recipe, words: Any) -> Any:
     for name, module in model.named_modules():
         if recipe.int8_activations and name.endswith("_proj"):
             module.register_forward_pre_hook(round_activations)
+        # Biases start at zero and would stay too small for a mistake in them to show.
+        if getattr(module, "bias", None) is not None:
+            torch.nn.init.normal_(module.bias, std=0.5)
     return model
 
 
 def is_ternary(recipe: Recipe, name: str) -> bool:
+    if name.endswith(".bias"):
+        return False
     return "_proj" in name or (recipe.ternary_embedding and name.startswith(("model.embed", "lm_")))
 
 

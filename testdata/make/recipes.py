@@ -134,5 +134,9 @@ RECIPES = [
     ),
     MOE,
     replace(MOE, name="catq-moe-fused", container="fused", transformers_4=False),
+    Recipe(
+        "qwen2", "Qwen2", (64, 128, 4, 2, 16), "row", "qwen2", "ternary",
+        settings=rope(1e6), transformers_4=False,
+    ),
 ]
 # fmt: on

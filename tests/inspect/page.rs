@@ -70,7 +70,8 @@ fn report(sandbox: &Sandbox, sources: &[&str]) -> (Value, String) {
 #[ignore = "needs Chromium, in TRITPACK_CHROMIUM"]
 fn chromium_shows_and_sorts_each_report_with_no_error_and_no_request() {
     let sandbox = Sandbox::new();
-    let ten: Vec<String> = MODELS[6..].iter().map(|(model, _)| testdata(model)).collect();
+    let ten: Vec<String> =
+        MODELS[MODELS.len() - 10..].iter().map(|(model, _)| testdata(model)).collect();
     let ten: Vec<&str> = ten.iter().map(String::as_str).collect();
     for sources in [&ten[..1], &ten, &[write_experts(&sandbox)], &[write_hostile(&sandbox)]] {
         let (report, page) = report(&sandbox, sources);

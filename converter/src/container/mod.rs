@@ -10,7 +10,7 @@ use tritpack_ternary::{
     Encoding, Error, Extent, InputFile, Progress, ReadAt, Result, Shape, Tensor, limits,
 };
 
-use crate::json::{Document, is_present};
+use crate::json::{Document, Node, is_present};
 
 /// The names that weights or their index have, in the order that transformers looks for them.
 /// Nothing else in a folder is read, so optimizer states and older checkpoints do no harm.
@@ -65,10 +65,19 @@ pub(crate) struct Weights {
 impl Weights {
     /// Opens the weights in `folder`. If the user `named` a file of weights, then those that it
     /// is part of, whatever else is there.
-    pub(crate) fn open(folder: &Path, named: Option<&Path>, progress: &Progress) -> Result<Self> {
+    pub(crate) fn open(
+        folder: &Path,
+        config: Node,
+        named: Option<&Path>,
+        progress: &Progress,
+    ) -> Result<Self> {
         let named = named.filter(|file| holds_weights(file) || is_index(file));
         let named = named.and_then(Path::file_name).map(Path::new);
-        for entry in ENTRY_POINTS.into_iter().filter(|entry| is_present(&folder.join(entry))) {
+        let entries = match declared_weights(config)? {
+            Some(entry) => vec![entry],
+            None => ENTRY_POINTS.into_iter().filter(|e| is_present(&folder.join(e))).collect(),
+        };
+        for entry in entries {
             let index = is_index(Path::new(entry)).then(|| Index::read(folder, entry));
             let index = index.transpose()?;
             let files = index.as_ref().map_or_else(|| [entry].into(), Index::shards);
@@ -116,6 +125,24 @@ impl Weights {
     }
 }
 
+/// The file of weights, or their index, that `config` names in place of the usual ones.
+pub(crate) fn declared_weights(config: Node<'_>) -> Result<Option<&str>> {
+    let setting = config.at("transformers_weights");
+    let Some(name) = setting.get::<&str>()? else { return Ok(None) };
+    let is_safetensors =
+        name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
+    if !is_safetensors || !stays_inside(name) {
+        return Err(setting.invalid("a safetensors file or index in the checkpoint's folder"));
+    }
+    Ok(Some(name))
+}
+
+fn stays_inside(path: &str) -> bool {
+    Path::new(path)
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
 pub(crate) fn no_weights() -> Error {
     let message = "it holds no `model.safetensors`, `pytorch_model.bin` or index of shards";
     let hint = "name the folder that holds the weights, or the file of weights itself";
@@ -135,15 +162,14 @@ pub(crate) fn is_index(file: &Path) -> bool {
 pub(crate) struct Index(Document);
 
 impl Index {
-    pub(crate) fn read(folder: &Path, name: &'static str) -> Result<Self> {
+    pub(crate) fn read(folder: &Path, name: &str) -> Result<Self> {
         let document = Document::read(folder, name, limits::TEXT_BYTES)?;
         let map = document.root().at("weight_map");
         if map.members().next().is_none() {
             return Err(map.invalid("the name of each tensor's shard"));
         }
         for shard in map.members() {
-            let mut parts = Path::new(shard.require::<&str>()?).components();
-            if !parts.all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+            if !stays_inside(shard.require()?) {
                 return Err(shard.invalid("a file in the checkpoint's folder"));
             }
         }

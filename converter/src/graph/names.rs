@@ -1,108 +1,112 @@
-//! The Hub's tensor names as GGUF's, with each layer's experts as one tensor.
+//! A checkpoint's tensor names as GGUF's, with each layer's experts as one tensor.
 
 use std::collections::{BTreeMap, HashMap};
 
-use tritpack_ternary::{Encoding, Error, ReadAt, Result, Role, Shape, Tensor, limits, views};
+use tritpack_ternary::{
+    Architecture, Encoding, Error, ReadAt, Result, Role, Shape, Slot, Tensor, TensorId, limits,
+    views,
+};
 
 use super::Graph;
 use crate::container::{Element, Stored};
 use crate::storage::drop_padding;
 
-const OUTER: [(&str, &str); 3] =
-    [("model.embed_tokens", "token_embd"), ("model.norm", "output_norm"), ("lm_head", "output")];
+/// What `torch.compile`, FSDP, activation checkpointing and Lightning call the module that they
+/// wrap. It can stand anywhere in a name.
+const WRAPPED: [&str; 4] =
+    ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"];
 
-const BLOCK: [(&str, &str); 19] = [
-    ("input_layernorm", "attn_norm"),
-    ("post_attention_layernorm", "ffn_norm"),
-    ("self_attn.q_proj", "attn_q"),
-    ("self_attn.k_proj", "attn_k"),
-    ("self_attn.v_proj", "attn_v"),
-    ("self_attn.o_proj", "attn_output"),
-    ("self_attn.q_norm", "attn_q_norm"),
-    ("self_attn.k_norm", "attn_k_norm"),
-    ("self_attn.attn_sub_norm", "attn_sub_norm"),
-    ("self_attn.inner_attn_ln", "attn_sub_norm"),
-    ("mlp.gate_proj", "ffn_gate"),
-    ("mlp.up_proj", "ffn_up"),
-    ("mlp.down_proj", "ffn_down"),
-    ("mlp.ffn_sub_norm", "ffn_sub_norm"),
-    ("mlp.ffn_layernorm", "ffn_sub_norm"),
-    ("mlp.gate", "ffn_gate_inp"),
-    ("mlp.switch_mlp.gate_proj", "ffn_gate_exps"),
-    ("mlp.switch_mlp.up_proj", "ffn_up_exps"),
-    ("mlp.switch_mlp.down_proj", "ffn_down_exps"),
-];
+/// The modules of a decoder, which come first in a name if it was saved without its head.
+const OF_DECODER: [&str; 3] = ["embed_tokens", "layers", "norm"];
 
-const EXPERT: [(&str, &str); 3] =
-    [("gate_proj", "ffn_gate_exps"), ("up_proj", "ffn_up_exps"), ("down_proj", "ffn_down_exps")];
-
-/// The GGUF name, and the expert's number if the tensor is one expert.
-fn gguf_name(name: &str) -> Option<(String, Option<usize>)> {
-    let find = |table: &[(&str, &'static str)], key: &str| {
-        table.iter().find(|(hub, _)| *hub == key).map(|(_, gguf)| *gguf)
-    };
-    let module = name.strip_suffix(".weight")?;
-    let Some(rest) = module.strip_prefix("model.layers.") else {
-        return Some((format!("{}.weight", find(&OUTER, module)?), None));
-    };
-    let (layer, rest) = rest.split_once('.')?;
-    let (part, expert) = match rest.strip_prefix("mlp.experts.").and_then(|r| r.split_once('.')) {
-        Some((expert, rest)) => (find(&EXPERT, rest)?, Some(expert.parse().ok()?)),
-        None => (find(&BLOCK, rest)?, None),
-    };
-    Some((format!("blk.{layer}.{part}.weight"), expert))
+fn plain_name(name: &str) -> String {
+    let parts = name.split('.').filter(|part| !WRAPPED.contains(part));
+    // `DistributedDataParallel` and DeepSpeed wrap only the whole model.
+    let mut parts: Vec<&str> = parts.skip_while(|part| *part == "module").collect();
+    if parts.first().is_some_and(|first| OF_DECODER.contains(first)) {
+        parts.insert(0, "model");
+    }
+    parts.join(".")
 }
 
-/// The tensors of `graph` in their order of use, if `tensors` are just those.
-pub(crate) fn rename(graph: &Graph, tensors: &[Tensor], tied: bool) -> Result<Vec<Tensor>> {
-    let mut groups: BTreeMap<String, Vec<(Option<usize>, &Tensor)>> = BTreeMap::new();
-    for tensor in tensors {
-        let unknown = |why| Error::unsupported("unsupported_tensor", why).in_tensor(&tensor.name);
-        let (name, expert) = gguf_name(&tensor.name).ok_or_else(|| {
-            unknown("it is not understood, and leaving it out could change the model")
-        })?;
-        if tensor.encoding().is_some_and(|encoding| encoding.float().is_none()) {
-            return Err(unknown("its type is none of F16, BF16 and F32"));
+/// The tensors under the names that `save_pretrained` gives them, whatever saved them.
+pub(crate) fn plain_names(tensors: BTreeMap<String, Stored>) -> Result<BTreeMap<String, Stored>> {
+    let mut renamed = BTreeMap::new();
+    for (name, stored) in tensors {
+        let plain = plain_name(&name);
+        if renamed.contains_key(&plain) {
+            let message = format!("the checkpoint has `{plain}` under another name too");
+            return Err(Error::inconsistent(message).in_tensor(&name));
         }
-        groups.entry(name).or_default().push((expert, tensor));
+        renamed.insert(plain, stored);
     }
-    if tied && !groups.contains_key("token_embd.weight") {
-        let head = groups.remove("output.weight");
-        groups.extend(head.map(|head| ("token_embd.weight".into(), head)));
-    } else if !tied && !groups.contains_key("output.weight") {
-        let message = "it is missing, though `tie_word_embeddings` is not set";
-        return Err(inconsistent(message).in_tensor("lm_head.weight"));
-    }
+    Ok(renamed)
+}
 
-    let wanted: HashMap<_, _> = graph.architecture.tensors().into_iter().collect();
-    let mut renamed = graph.rope_factors.clone();
-    for (name, group) in groups {
-        let mut tensor = join(name, group)?;
-        if let Some(dimensions) = wanted.get(&tensor.name) {
-            drop_padding(&mut tensor, dimensions)?;
+/// The tensors that make up one of a GGUF, each with its number if it is an expert.
+type Group<'a> = Vec<(Option<usize>, &'a Tensor)>;
+
+/// The architecture of `graph` and its tensors in a file's order, if `tensors` are just those.
+pub(crate) fn rename(graph: Graph, tensors: &[Tensor]) -> Result<(Architecture, Vec<Tensor>)> {
+    let Graph { family, mut parameters, rope_divisors } = graph;
+    let mut groups: BTreeMap<String, Group> = BTreeMap::new();
+    for tensor in tensors {
+        let (id, expert) =
+            TensorId::from_checkpoint(&tensor.name).ok_or_else(|| unknown(tensor))?;
+        if tensor.encoding().is_some_and(|encoding| encoding.float().is_none()) {
+            let message = "its type is none of F16, BF16 and F32";
+            return Err(Error::unsupported("unsupported_tensor", message).in_tensor(&tensor.name));
         }
-        // Engines want norms and routers in F32, which holds every source's values.
+        groups.entry(id.to_string()).or_default().push((expert, tensor));
+    }
+    let embedding = TensorId::outer(Slot::Embedding).to_string();
+    let head = TensorId::outer(Slot::Head).to_string();
+    if parameters.tied && !groups.contains_key(&embedding) {
+        let only_copy = groups.remove(&head);
+        groups.extend(only_copy.map(|group| (embedding, group)));
+    } else if !parameters.tied && !groups.contains_key(&head) {
+        let message = "it is missing, though `tie_word_embeddings` is not set";
+        return Err(Error::inconsistent(message).in_tensor("lm_head.weight"));
+    }
+    // As in transformers, a stored head that differs from the embedding unties the two.
+    parameters.tied = !groups.contains_key(&head);
+
+    let architecture = Architecture::new(family, &parameters)?;
+    let wanted: HashMap<String, TensorId> =
+        architecture.tensors().into_iter().map(|id| (id.to_string(), id)).collect();
+    let mut renamed = rope_divisors;
+    for (name, group) in groups {
+        let id = wanted.get(&name);
+        // The config cannot say that a class has biases, so here it is not to blame.
+        if id.is_none() && name.ends_with(".bias") {
+            return Err(unknown(group[0].1));
+        }
+        let mut tensor = join(name, group)?;
+        if let Some(&id) = id {
+            drop_padding(&mut tensor, &architecture.dimensions(id))?;
+        }
+        // Engines want norms, biases and routers in F32, which holds every source's values.
         let is_small = tensor.role() == Role::Other;
         renamed.push(if is_small { views::encode(&tensor, Encoding::F32)? } else { tensor });
     }
-    let order = graph.architecture.arrange(&renamed)?;
-    Ok(order.into_iter().map(|place| renamed[place].clone()).collect())
+    let order = architecture.arrange(&renamed)?;
+    Ok((architecture, order.into_iter().map(|place| renamed[place].clone()).collect()))
 }
 
-fn inconsistent(message: impl Into<String>) -> Error {
-    let hint = "use the settings that were saved with these weights, or download both again";
-    Error::refused("inconsistent", message, hint)
+fn unknown(tensor: &Tensor) -> Error {
+    let message = "it is not understood, and leaving it out could change the model";
+    Error::unsupported("unsupported_tensor", message).in_tensor(&tensor.name)
 }
 
 /// One tensor from all that map to `name`: itself, or experts numbered from zero.
-fn join(name: String, mut group: Vec<(Option<usize>, &Tensor)>) -> Result<Tensor> {
+fn join(name: String, mut group: Group) -> Result<Tensor> {
     if let [(None, tensor)] = group[..] {
         return Ok(Tensor { name, ..tensor.clone() });
     }
     group.sort_by_key(|(expert, _)| *expert);
     if let Some((_, (_, odd))) = group.iter().enumerate().find(|(i, (e, _))| *e != Some(*i)) {
         let message = format!("it is one too many for `{name}`, or an expert before it is missing");
-        return Err(inconsistent(message).in_tensor(&odd.name));
+        return Err(Error::inconsistent(message).in_tensor(&odd.name));
     }
     views::stack(&name, &group.into_iter().map(|(_, expert)| expert.clone()).collect::<Vec<_>>())
 }
@@ -124,7 +128,7 @@ pub(crate) fn unfuse_experts(tensors: &mut BTreeMap<String, Stored>) -> Result<(
             [experts, rows, columns] if rows.is_multiple_of(parts.len()) => {
                 (experts, rows, columns)
             }
-            _ => return Err(inconsistent("it is no stack of experts").in_tensor(&name)),
+            _ => return Err(Error::inconsistent("it is no stack of experts").in_tensor(&name)),
         };
         let count = experts * parts.len();
         limits::TENSORS.check((tensors.len() + count) as u64)?;
@@ -135,7 +139,9 @@ pub(crate) fn unfuse_experts(tensors: &mut BTreeMap<String, Stored>) -> Result<(
             let bytes = fused.bytes.slice(index as u64 * size, size)?;
             let matrix = Stored { element: fused.element, shape: shape.clone(), bytes };
             if tensors.insert(format!("{module}.{expert}.{part}.weight"), matrix).is_some() {
-                return Err(inconsistent("its experts are also stored apart").in_tensor(&name));
+                return Err(
+                    Error::inconsistent("its experts are also stored apart").in_tensor(&name)
+                );
             }
         }
     }

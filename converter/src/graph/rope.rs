@@ -5,7 +5,7 @@
 
 use std::f64::consts::TAU;
 
-use tritpack_ternary::{Architecture, Result, RopeScaling, Shape, Tensor};
+use tritpack_ternary::{Hyperparameters, Result, RopeScaling, Shape, Slot, Tensor, TensorId};
 
 use crate::json::Node;
 
@@ -22,7 +22,7 @@ pub(super) fn base(config: Node) -> Node {
 }
 
 /// The scaling, and the divisors of the frequencies where it has any.
-pub(super) fn scaling(config: Node, model: &Architecture) -> Result<(RopeScaling, Vec<Tensor>)> {
+pub(super) fn scaling(config: Node, model: &Hyperparameters) -> Result<(RopeScaling, Vec<Tensor>)> {
     let settings = settings(config);
     if settings.is_set() && !settings.value.is_object() {
         return Err(settings.invalid("an object"));
@@ -43,7 +43,7 @@ pub(super) fn scaling(config: Node, model: &Architecture) -> Result<(RopeScaling
 
 struct Rope<'a> {
     settings: Node<'a>,
-    model: &'a Architecture,
+    model: &'a Hyperparameters,
     original_context: usize,
 }
 
@@ -75,12 +75,13 @@ impl Rope<'_> {
         let (factor, low, high) = (factor?, low?, high?);
         let pairs = self.model.head_size / 2;
         let divisors = (0..pairs).map(|pair| {
-            let wavelength = TAU * f64::from(self.model.rope_base).powf(pair as f64 / pairs as f64);
+            let wavelength = TAU * f64::from(self.model.rope.base).powf(pair as f64 / pairs as f64);
             let turns = self.original_context as f64 / wavelength;
             let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
             (1.0 / (kept + (1.0 - kept) / factor)) as f32
         });
-        let divisors = self.divisors("rope_freqs", self.settings, &divisors.collect::<Vec<_>>())?;
+        let divisors =
+            self.divisors(Slot::RopeDivisors, self.settings, &divisors.collect::<Vec<_>>())?;
         Ok((RopeScaling::None, vec![divisors]))
     }
 
@@ -94,7 +95,8 @@ impl Rope<'_> {
             "truncate",
             "finetuned",
         ])?;
-        let (factor, truncate) = (self.factor()?, self.settings.at("truncate"));
+        let factor = self.factor()?;
+        let truncate = self.settings.at("truncate");
         if factor < 1.0 {
             return Err(self.settings.at("factor").invalid("at least 1"));
         }
@@ -120,25 +122,25 @@ impl Rope<'_> {
         let original_context = self.original_context;
         let usual = (1.0 + self.factor()?.max(1.0).ln() / (original_context as f64).ln()).sqrt();
         let magnitude = self.settings.at("attention_factor").get_or(usual)? as f32;
-        let list = |key, name| {
+        let list = |key, slot| {
             let setting = self.settings.at(key);
             let values = setting.items().map(|item| Ok(item.require::<f64>()? as f32));
-            self.divisors(name, setting, &values.collect::<Result<Vec<_>>>()?)
+            self.divisors(slot, setting, &values.collect::<Result<Vec<_>>>()?)
         };
-        let long = list("long_factor", "rope_factors_long")?;
-        let short = list("short_factor", "rope_factors_short")?;
+        let long = list("long_factor", Slot::LongDivisors)?;
+        let short = list("short_factor", Slot::ShortDivisors)?;
         // One set of divisors is all that is left then, and more engines can run that.
         if magnitude == 1.0 && long.values()? == short.values()? {
-            return Ok((RopeScaling::None, vec![list("long_factor", "rope_freqs")?]));
+            return Ok((RopeScaling::None, vec![list("long_factor", Slot::RopeDivisors)?]));
         }
         Ok((RopeScaling::Long { magnitude, original_context }, vec![long, short]))
     }
 
-    fn divisors(&self, name: &str, origin: Node, values: &[f32]) -> Result<Tensor> {
+    fn divisors(&self, slot: Slot, origin: Node, values: &[f32]) -> Result<Tensor> {
         let pairs = self.model.head_size / 2;
         if values.len() != pairs || !values.iter().all(|value| value.is_finite() && *value > 0.0) {
             return Err(origin.invalid(&format!("the source of {pairs} factors above zero")));
         }
-        Ok(Tensor::from_values(format!("{name}.weight"), Shape::of(&[pairs])?, values))
+        Ok(Tensor::from_values(TensorId::outer(slot).to_string(), Shape::of(&[pairs])?, values))
     }
 }

@@ -1,10 +1,26 @@
 //! What `config.json` says about how the weights are stored.
 
-use regex_lite::Regex;
-use tritpack_ternary::{Error, Result};
+use tritpack_ternary::{Error, Result, Warning};
 
-use crate::graph::Class;
+use super::exemptions::Exemptions;
+use crate::classes::Class::{Harmless, Honoured, RefusedUnless};
+use crate::classes::{KeyTable, Neutral};
+use crate::graph::class;
 use crate::json::Node;
+
+/// The keys of transformers' `BitNetQuantConfig`, and of MLX's settings.
+const QUANTIZATION: KeyTable = KeyTable {
+    refusal: "unsupported_setting",
+    rows: &[
+        (
+            Honoured,
+            &["quant_method", "linear_class", "quantization_mode", "modules_to_not_convert"],
+        ),
+        (Honoured, &["bits", "group_size", "mode"]),
+        (RefusedUnless(Neutral::Off), &["use_rms_norm"]),
+        (Harmless("only `use_rms_norm` reads it"), &["rms_norm_eps"]),
+    ],
+};
 
 /// What transformers' `weight_scale` does to the trits. Its size does not tell.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,20 +38,22 @@ pub(crate) struct Declaration<'a> {
     pub(super) mlx: Node<'a>,
     /// ParetoQ's choice of quantizer.
     pub(super) clip_bits: Node<'a>,
-    /// Matches the modules that stay as they are.
-    exempt: Option<Regex>,
+    /// transformers' settings.
+    settings: Node<'a>,
+    exemptions: Exemptions,
 }
 
 impl<'a> Declaration<'a> {
     pub(crate) fn read(config: Node<'a>) -> Result<Self> {
         let settings = config.at("quantization_config");
-        let masters = Class::of(config).is_ok_and(|class| class.has_masters);
+        let masters = class::of(config).is_ok_and(|class| class.has_masters);
         let mut declaration = Self {
             convention: None,
             masters,
             mlx: config.at("quantization").or(settings),
             clip_bits: config.at("w_bits"),
-            exempt: masters.then(|| matcher(["lm_head"])).flatten(),
+            settings,
+            exemptions: if masters { Exemptions::head() } else { Exemptions::default() },
         };
         match settings.at("quant_method").get::<&str>()? {
             None => return Ok(declaration),
@@ -46,7 +64,8 @@ impl<'a> Declaration<'a> {
                 return Err(Error::refused("unsupported_quantization", message, hint));
             }
         }
-        let (class, mode) = (settings.at("linear_class"), settings.at("quantization_mode"));
+        let class = settings.at("linear_class");
+        let mode = settings.at("quantization_mode");
         declaration.convention = match (class.get_or("bitlinear")?, mode.get_or("offline")?) {
             ("bitlinear", _) => Some(Convention::Divisor),
             ("autobitlinear", "offline") => Some(Convention::Multiplier),
@@ -56,15 +75,21 @@ impl<'a> Declaration<'a> {
         };
         declaration.masters = declaration.convention.is_none();
         let listed = settings.at("modules_to_not_convert");
-        let patterns: Vec<&str> = match listed.is_set() {
-            true => listed.items().map(Node::require).collect::<Result<_>>()?,
-            false => vec!["lm_head"],
-        };
-        if !patterns.is_empty() {
-            let exempt = matcher(patterns).ok_or_else(|| listed.invalid("a list of patterns"))?;
-            declaration.exempt = Some(exempt);
-        }
+        declaration.exemptions =
+            if listed.is_set() { Exemptions::read(listed)? } else { Exemptions::head() };
         Ok(declaration)
+    }
+
+    /// Refuses the settings that are not supported, and warns of those that are not known.
+    pub(crate) fn review(&self, warnings: &mut Vec<Warning>) -> Result<()> {
+        let mut sections = vec![self.settings, self.mlx];
+        sections.dedup_by_key(|section| section.value);
+        for section in sections {
+            // MLX lists a module that is quantized otherwise, or not at all, under its name.
+            let is_module = |key: &str| key.contains('.') || key == "lm_head";
+            QUANTIZATION.review_all_but(section, is_module, warnings)?;
+        }
+        Ok(())
     }
 
     /// Whether the layers round their activations, with one scale for each token.
@@ -74,16 +99,6 @@ impl<'a> Declaration<'a> {
 
     /// Whether the module that owns `tensor` is declared not to be ternary.
     pub(super) fn exempts(&self, tensor: &str) -> bool {
-        let module = tensor.strip_suffix(".weight").unwrap_or(tensor);
-        self.exempt.as_ref().is_some_and(|exempt| exempt.is_match(module))
+        self.exemptions.cover(tensor.strip_suffix(".weight").unwrap_or(tensor))
     }
-}
-
-/// As in transformers, a pattern matches the start of a name as a regular expression, or its end
-/// as plain text.
-fn matcher<'a>(patterns: impl IntoIterator<Item = &'a str>) -> Option<Regex> {
-    let either = |pattern| format!("^(?:{pattern})|{}$", regex_lite::escape(pattern));
-    let pattern = patterns.into_iter().map(either).collect::<Vec<_>>().join("|");
-    // Matching takes time in proportion to the pattern, for each tensor.
-    regex_lite::RegexBuilder::new(&pattern).size_limit(1 << 20).build().ok()
 }

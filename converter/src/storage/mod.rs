@@ -2,6 +2,7 @@
 //! already, packed trits, or plain values.
 
 mod declaration;
+mod exemptions;
 mod mlx;
 mod packed;
 
@@ -10,7 +11,7 @@ use std::collections::BTreeMap;
 use rayon::prelude::*;
 use tritpack_ternary::absmean::{self, Absmean};
 use tritpack_ternary::recover::{Evidence, try_recover};
-use tritpack_ternary::{Error, Progress, Result, Role, Tensor, views};
+use tritpack_ternary::{Encoding, Error, Progress, Result, Role, Tensor, views};
 
 use crate::container::{Element, Stored};
 use declaration::Convention;
@@ -162,6 +163,10 @@ impl Reader<'_> {
         });
         let (mut tensor, kind) = if stored.element == Element::U8 {
             (packed::tensor(name, stored, factor)?, Kind::Packed)
+        } else if stored.element == Element::Plain(Encoding::I8) {
+            let message = "it is I8 beside a `weight_scale`, a form that transformers does not run";
+            let hint = "save its trits four to a byte, as transformers' `pack_weights` does";
+            return Err(unknown_quantization(message).with_hint(hint));
         } else {
             let trits = try_recover(&stored.plain(name)?, &stored.bytes, Evidence::Sample)?;
             let message = "it has a `weight_scale`, but does not hold trits";

@@ -19,52 +19,56 @@ pub const SWEEP: usize = 512;
 /// Where C++ pads a struct to its alignment. Naming it lets a struct be compared as bytes.
 type Padding = u32;
 
+/// Each struct comes with its size in bytes, which `kernels.cu` asserts too.
 macro_rules! structs {
-    ($($name:ident { $($($field:ident),+: $type:ty;)+ })+) => {$(
+    ($($name:ident, $bytes:literal { $($($field:ident),+: $type:ty;)+ })+) => {$(
         #[derive(Clone, Copy, Default, Pod, Zeroable)]
         #[repr(C)]
         pub struct $name { $($(pub $field: $type,)+)+ }
+        const _: () = assert!(size_of::<$name>() == $bytes);
     )+};
 }
 
 structs! {
-    Input { values, norm: Address; columns: u32; epsilon: f32; per_token, jobs_per_row: u32; }
-    Output { values: Address; width, finish: u32; factor: f32; padding: Padding; }
-    Ternary {
+    Input, 32 { values, norm: Address; columns: u32; epsilon: f32; per_token, jobs_per_row: u32; }
+    Output, 24 { values: Address; width, finish: u32; factor: f32; padding: Padding; }
+    Ternary, 72 {
         records, starts, row_scales, scales, slots, step_groups: Address;
         tiles, records_per_tile, largest_record, scale_bytes, half_scales: u32;
         padding: Padding;
     }
-    Gemv { w: Ternary; input: Input; out: Output; experts: Address; tiles_per_block, split: u32; }
-    Rounded { codes, group_scales, token_scales: Address; codes_per_row, groups_per_row: u32; }
-    Round { input: Input; rounded: Rounded; slots: Address; }
-    Expand { w: Ternary; two_bit: Address; first_record, records: u64; }
-    Gemm {
+    Gemv, 144 { w: Ternary; input: Input; out: Output; experts: Address; tiles_per_block, split: u32; }
+    Rounded, 32 { codes, group_scales, token_scales: Address; codes_per_row, groups_per_row: u32; }
+    Round, 72 { input: Input; rounded: Rounded; slots: Address; }
+    Expand, 96 { w: Ternary; two_bit: Address; first_record, records: u64; }
+    Gemm, 160 {
         w: Ternary; rounded: Rounded; out: Output;
         queues, queue_lengths: Address;
         jobs, jobs_per_row, first_expert: u32;
         padding: Padding;
     }
-    Dense { rows: Address; row_bytes: u64; tiles, columns, encoding: u32; padding: Padding; }
-    Stage { input: Input; staged: Address; }
-    DenseProduct { w: Dense; out: Output; staged, experts: Address; jobs, jobs_per_row: u32; }
-    EmbedDense { w: Dense; out: Output; tokens: Address; }
-    EmbedTernary { w: Ternary; out: Output; tokens: Address; }
-    Likeliest { logits, best: Address; count: u64; }
-    Attention {
-        projected, out, keys, values, queries, query_norm, key_norm: Address;
-        frequencies, position, partials, arrivals: Address;
-        tokens, heads, kv_heads, head_size, stride, capacity, adjacent: u32;
+    Dense, 32 { rows: Address; row_bytes: u64; tiles, columns, encoding: u32; padding: Padding; }
+    Stage, 40 { input: Input; staged: Address; }
+    DenseProduct, 80 { w: Dense; out: Output; staged, experts: Address; jobs, jobs_per_row: u32; }
+    EmbedDense, 64 { w: Dense; out: Output; tokens: Address; }
+    EmbedTernary, 104 { w: Ternary; out: Output; tokens: Address; }
+    Likeliest, 24 { logits, best: Address; count: u64; }
+    Attention, 168 {
+        projected, out, keys, values, queries: Address;
+        biases: [Address; 3];
+        norms: [Address; 2];
+        frequencies, position, overflow, partials, arrivals: Address;
+        layer, tokens, heads, kv_heads, head_size, stride, capacity, window, adjacent: u32;
         epsilon, magnitude: f32;
         padding: Padding;
     }
-    Mixture {
+    Mixture, 88 {
         scores, experts, shares, queues, queue_lengths, answers: Address;
         out: Output;
         tokens, count, used: u32;
         padding: Padding;
     }
-    Probe { pieces, checksum: Address; }
+    Probe, 16 { pieces, checksum: Address; }
 }
 
 /// One call of a kernel.

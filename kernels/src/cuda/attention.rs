@@ -1,9 +1,9 @@
 //! The KV cache on the device, and causal attention over it.
 
-use tritpack_ternary::{Error, Pairing, Result};
+use tritpack_ternary::{Attention as Spec, Error, Pairing, Result};
 
 use super::abi::{self, Launch};
-use super::{Batch, Buffer, Gpu};
+use super::{Batch, Buffer, Gpu, Stretch};
 
 /// The head sizes that kernels are compiled for, each with its kernels for one token, for storing
 /// many and for attending from many. A smaller head is padded in registers.
@@ -13,142 +13,152 @@ const KERNELS: [(usize, [&str; 3]); 3] = [
     (256, ["attend_one_256", "store_heads_256", "attend_many_256"]),
 ];
 
-/// The heads of a model.
-#[derive(Clone, Copy, Debug)]
-pub struct Heads {
-    /// Layers.
-    pub layers: usize,
-    /// Query heads in a layer.
-    pub queries: usize,
-    /// Key and value heads in a layer.
-    pub keys: usize,
-    /// The size of each.
-    pub size: usize,
-    /// What rope rotates together.
-    pub pairing: Pairing,
-    /// That of the heads' norms.
-    pub epsilon: f32,
+/// The size that the heads of `spec` are padded to, and their kernels.
+fn kernels(spec: &Spec) -> Result<(usize, [&'static str; 3])> {
+    let size = spec.head_size;
+    KERNELS.into_iter().find(|&(padded, _)| size <= padded).ok_or_else(|| {
+        let message = format!("heads of {size} are larger than the 256 that the CUDA kernels take");
+        Error::unsupported("unsupported_shape", message).with_hint("use --device cpu")
+    })
 }
 
-/// The keys and values of a text, in every layer.
+/// The length of a row of the cache, which is loaded 16 bytes at a time.
+fn stride(spec: &Spec) -> usize {
+    spec.head_size.next_multiple_of(8)
+}
+
+/// The keys of one sequence in one layer, and behind them its values.
+pub struct KvCache {
+    halves: Buffer<u16>,
+    capacity: usize,
+}
+
+impl KvCache {
+    /// The number of halves that the keys take, and the values too.
+    fn plane(spec: &Spec, capacity: usize) -> usize {
+        spec.kv_heads.saturating_mul(capacity).saturating_mul(stride(spec))
+    }
+
+    /// The memory that a cache for `capacity` tokens takes.
+    pub fn bytes(spec: &Spec, capacity: usize) -> u64 {
+        (Self::plane(spec, capacity) as u64).saturating_mul(2 * size_of::<u16>() as u64)
+    }
+
+    /// An empty cache for `capacity` tokens.
+    pub fn new(gpu: &Gpu, spec: &Spec, capacity: usize) -> Result<Self> {
+        let mut halves = gpu.buffer();
+        halves.reserve(Self::plane(spec, capacity).saturating_mul(2))?;
+        Ok(Self { halves, capacity })
+    }
+}
+
+/// The heads of one layer, for one sequence.
+pub struct Heads<'a> {
+    /// The layer's number, which an overflow is reported by.
+    pub layer: usize,
+    /// Their number and size, their pairing and their window.
+    pub spec: &'a Spec,
+    /// Of the queries, the keys and the values.
+    pub biases: Option<&'a [Buffer<f32>; 3]>,
+    /// The weights of an RMS norm on each query head, and on each key head.
+    pub norms: Option<&'a [Buffer<f32>; 2]>,
+    /// Rope turns pair `i` at position `p` by `p * frequencies[i]`.
+    pub frequencies: &'a Buffer<f32>,
+    /// Rope also multiplies each pair by this.
+    pub magnitude: f32,
+    /// The sequence's keys and values.
+    pub cache: &'a KvCache,
+}
+
+/// Memory that attention uses again from layer to layer.
 pub struct Attention {
     gpu: Gpu,
-    heads: Heads,
-    padded_size: usize,
-    kernels: [&'static str; 3],
-    capacity: usize,
-    magnitude: f32,
-    frequencies: Buffer<f32>,
-    cache: Buffer<u16>,
+    epsilon: f32,
     queries: Buffer<u16>,
     partials: Buffer<f32>,
     arrivals: Buffer<u32>,
 }
 
 impl Attention {
-    /// Has no room until it is [started](Self::start).
-    pub fn new(gpu: &Gpu, heads: Heads) -> Result<Self> {
-        let Some((padded_size, kernels)) =
-            KERNELS.into_iter().find(|&(size, _)| heads.size <= size)
-        else {
-            let message = format!(
-                "heads of {} are larger than the 256 that the CUDA kernels take",
-                heads.size
-            );
-            return Err(
-                Error::unsupported("unsupported_shape", message).with_hint("use --device cpu")
-            );
-        };
-        Ok(Self {
+    /// Refuses heads that there is no kernel for.
+    pub fn check(spec: &Spec) -> Result<()> {
+        kernels(spec).map(drop)
+    }
+
+    /// `epsilon` is that of the heads' norms. This takes no memory until it is used.
+    pub fn new(gpu: &Gpu, epsilon: f32) -> Self {
+        Self {
             gpu: gpu.clone(),
-            heads,
-            padded_size,
-            kernels,
-            capacity: 0,
-            magnitude: 1.0,
-            frequencies: gpu.buffer(),
-            cache: gpu.buffer(),
+            epsilon,
             queries: gpu.buffer(),
             partials: gpu.buffer(),
             arrivals: gpu.buffer(),
-        })
+        }
     }
 
-    /// A row of the cache, which is loaded 16 bytes at a time.
-    fn stride(&self) -> usize {
-        self.heads.size.next_multiple_of(8)
-    }
-
-    /// The keys of one layer, or its values.
-    fn plane(&self) -> usize {
-        self.heads.keys.saturating_mul(self.capacity).saturating_mul(self.stride())
-    }
-
-    /// The memory that the cache takes.
-    pub fn cache_bytes(&self) -> u64 {
-        self.cache.bytes()
-    }
-
-    /// Begins a text of up to `capacity` tokens. Rope turns pair `i` at position `p` by
-    /// `p * frequencies[i]`, and multiplies it by `magnitude`.
-    pub fn start(&mut self, capacity: usize, frequencies: &[f32], magnitude: f32) -> Result<()> {
-        (self.capacity, self.magnitude) = (capacity, magnitude);
-        let len = self.plane().saturating_mul(2 * self.heads.layers);
-        let growth = (len as u64).saturating_mul(2).saturating_sub(self.cache.bytes());
-        self.gpu.require(format_args!("the KV cache for {capacity} tokens"), growth)?;
-        self.cache.reserve(len)?;
-        self.frequencies.write(frequencies)
-    }
-
-    /// Norms and rotates the queries and keys in `projected`, extends the cache, and attends.
+    /// For the rows of one of the batch's stretches: prepares the heads in `projected`, extends
+    /// the cache, and attends.
     pub fn attend(
         &mut self,
+        heads: &Heads,
         batch: &Batch,
-        layer: usize,
-        norms: Option<&[Buffer<f32>; 2]>,
+        stretch: usize,
         projected: &Buffer<f32>,
         out: &mut Buffer<f32>,
     ) -> Result<()> {
-        let (Heads { queries, keys, size, pairing, epsilon, .. }, tokens) =
-            (self.heads, batch.tokens());
-        let [query_norm, key_norm] =
-            norms.map_or([0; 2], |norms| norms.each_ref().map(|norm| norm.span(0, size)));
-        // One block for each processor leaves the other half of it to the next kernel.
-        let blocks = self.gpu.card().processors.max(queries);
+        let Heads { spec, cache, .. } = *heads;
+        let Stretch { rows, position } = &batch.stretches[stretch];
+        let tokens = rows.len();
+        assert!(position + tokens <= cache.capacity, "the cache is full");
+        let (padded_size, [one, store, many]) = kernels(spec)?;
+        let all_heads = spec.heads + 2 * spec.kv_heads;
+        let projected_width = all_heads * spec.head_size;
+        let out_width = spec.heads * spec.head_size;
+        out.reserve(batch.tokens() * out_width)?;
+        let plane = KvCache::plane(spec, cache.capacity);
+        let counts = [spec.heads, spec.kv_heads, spec.kv_heads];
+        // A processor has room for two blocks, and the second place is left to the next kernel.
+        let blocks = self.gpu.card().processors.max(spec.heads);
         let argument = abi::Attention {
-            projected: projected.span(0, tokens * (queries + 2 * keys) * size),
-            out: out.reserve(tokens * queries * size)?,
-            keys: self.cache.span(2 * layer * self.plane(), self.plane()),
-            values: self.cache.span((2 * layer + 1) * self.plane(), self.plane()),
-            queries: self.queries.reserve(tokens * queries * self.stride())?,
-            query_norm,
-            key_norm,
-            frequencies: self.frequencies.span(0, size / 2),
-            position: batch.position(self.capacity),
-            partials: self.partials.reserve(blocks * (self.padded_size + 2))?,
-            arrivals: self.arrivals.reserve(queries)?,
+            projected: projected.span(rows.start * projected_width, tokens * projected_width),
+            out: out.span(rows.start * out_width, tokens * out_width),
+            keys: cache.halves.span(0, plane),
+            values: cache.halves.span(plane, plane),
+            queries: self.queries.reserve(tokens * spec.heads * stride(spec))?,
+            biases: heads.biases.map_or([0; 3], |biases| {
+                std::array::from_fn(|kind| biases[kind].span(0, counts[kind] * spec.head_size))
+            }),
+            norms: heads
+                .norms
+                .map_or([0; 2], |norms| norms.each_ref().map(|norm| norm.span(0, spec.head_size))),
+            frequencies: heads.frequencies.span(0, spec.head_size / 2),
+            position: batch.position(stretch),
+            overflow: batch.overflow(),
+            partials: self.partials.reserve(blocks * (padded_size + 2))?,
+            arrivals: self.arrivals.reserve(spec.heads)?,
+            layer: heads.layer as u32,
             tokens: tokens as u32,
-            heads: queries as u32,
-            kv_heads: keys as u32,
-            head_size: size as u32,
-            stride: self.stride() as u32,
-            capacity: self.capacity as u32,
-            adjacent: (pairing == Pairing::Adjacent).into(),
-            epsilon,
-            magnitude: self.magnitude,
+            heads: spec.heads as u32,
+            kv_heads: spec.kv_heads as u32,
+            head_size: spec.head_size as u32,
+            stride: stride(spec) as u32,
+            capacity: cache.capacity as u32,
+            window: spec.window.map_or(cache.capacity, |size| size.min(cache.capacity)) as u32,
+            adjacent: (spec.rope.pairing == Pairing::Adjacent).into(),
+            epsilon: self.epsilon,
+            magnitude: heads.magnitude,
             padding: 0,
         };
-        let [one, store, many] = self.kernels;
         if tokens == 1 {
             self.gpu.launch(Launch::new(one, [blocks, 1, 1], 512, &argument));
         } else {
+            self.gpu.launch(Launch::new(store, [tokens, all_heads.div_ceil(4), 1], 128, &argument));
             self.gpu.launch(Launch::new(
-                store,
-                [tokens, (queries + 2 * keys).div_ceil(4), 1],
+                many,
+                [spec.heads, tokens.div_ceil(64), 1],
                 128,
                 &argument,
             ));
-            self.gpu.launch(Launch::new(many, [queries, tokens.div_ceil(64), 1], 128, &argument));
         }
         Ok(())
     }

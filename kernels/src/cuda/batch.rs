@@ -1,5 +1,7 @@
 //! The tokens of a pass: their embeddings at its start, and the likeliest next one at its end.
 
+use std::ops::Range;
+
 use tritpack_ternary::Result;
 
 use super::abi::{self, Address, Launch};
@@ -7,16 +9,37 @@ use super::matrix::Kind;
 use super::{Buffer, Finish, Gpu, Matrix};
 use crate::Layout;
 
-/// Where the position and the tokens are. Before them is the key of the best token so far.
-const POSITION: usize = 2;
+/// The words that the kernels report in. The tokens follow, and then each stretch's position.
+const BEST_KEY: Range<usize> = 0..2;
+const OVERFLOW: usize = 2;
 const TOKENS: usize = 3;
 
-/// All that differs between two passes of equal length. It is in the device's memory rather than
+/// The tokens of a batch that continue one sequence.
+#[derive(Clone, Debug)]
+pub struct Stretch {
+    /// Where they are in the batch.
+    pub rows: Range<usize>,
+    /// How many tokens the sequence has had before them.
+    pub position: usize,
+}
+
+/// What the kernels of a pass have reported.
+#[derive(Clone, Copy, Debug)]
+pub struct Outcome {
+    /// The first layer in which a head was too large for F16.
+    pub overflow: Option<usize>,
+    /// What [`Batch::find_likeliest`] found.
+    pub likeliest: u32,
+    /// The logit of that token.
+    pub logit: f32,
+}
+
+/// All that differs between two passes of equal shape. It is in the device's memory rather than
 /// in the kernels' arguments, so that their launches are the same and can be replayed.
 pub struct Batch {
     gpu: Gpu,
     words: Buffer<u32>,
-    position: usize,
+    pub(super) stretches: Vec<Stretch>,
     tokens: usize,
     largest_token: u32,
 }
@@ -24,14 +47,19 @@ pub struct Batch {
 impl Batch {
     /// A batch of no tokens.
     pub fn new(gpu: &Gpu) -> Self {
-        Self { gpu: gpu.clone(), words: gpu.buffer(), position: 0, tokens: 0, largest_token: 0 }
+        let words = gpu.buffer();
+        Self { gpu: gpu.clone(), words, stretches: Vec::new(), tokens: 0, largest_token: 0 }
     }
 
-    /// Begins a pass over `tokens`, which follow `position` others.
-    pub fn begin(&mut self, tokens: &[u32], position: usize) -> Result<()> {
-        (self.position, self.tokens) = (position, tokens.len());
+    /// Begins a pass over `tokens`.
+    pub fn begin(&mut self, tokens: &[u32], stretches: Vec<Stretch>) -> Result<()> {
+        let mut words = vec![0; TOKENS];
+        words.extend(tokens);
+        words.extend(stretches.iter().map(|stretch| stretch.position as u32));
+        self.stretches = stretches;
+        self.tokens = tokens.len();
         self.largest_token = tokens.iter().copied().max().unwrap_or(0);
-        self.words.write(&[&[0, 0, position as u32], tokens].concat())
+        self.words.write(&words)
     }
 
     /// The number of tokens.
@@ -39,10 +67,14 @@ impl Batch {
         self.tokens
     }
 
-    /// The address of the position, if the batch ends within `capacity`.
-    pub(super) fn position(&self, capacity: usize) -> Address {
-        assert!(self.position + self.tokens <= capacity, "the cache is full");
-        self.words.span(POSITION, 1)
+    /// The address of a stretch's position.
+    pub(super) fn position(&self, stretch: usize) -> Address {
+        self.words.span(TOKENS + self.tokens + stretch, 1)
+    }
+
+    /// The address where attention reports an overflow.
+    pub(super) fn overflow(&self) -> Address {
+        self.words.span(OVERFLOW, 1)
     }
 
     /// Writes each token's row of `embedding`, times `factor`. A ternary one must be two-bit.
@@ -52,7 +84,8 @@ impl Batch {
             "a token is not in the vocabulary"
         );
         let out = Finish::Store(factor).output(out, self.tokens, embedding.columns)?;
-        let (tokens, grid) = (self.words.span(TOKENS, self.tokens), [self.tokens, 1, 1]);
+        let tokens = self.words.span(TOKENS, self.tokens);
+        let grid = [self.tokens, 1, 1];
         self.gpu.launch(match &embedding.kind {
             Kind::Dense(dense) => Launch::new(
                 "embed_dense",
@@ -73,18 +106,26 @@ impl Batch {
         Ok(())
     }
 
-    /// Ends the pass, and returns the first of the largest of `count` logits, with its value.
-    pub fn likeliest(&mut self, logits: &Buffer<f32>, count: usize) -> Result<(u32, f32)> {
+    /// Queues the search for the first of the largest of `count` logits.
+    pub fn find_likeliest(&self, logits: &Buffer<f32>, count: usize) {
         let argument = abi::Likeliest {
             logits: logits.span(0, count),
-            best: self.words.span(0, 2),
+            best: self.words.span(BEST_KEY.start, BEST_KEY.len()),
             count: count as u64,
         };
         self.gpu.launch(Launch::new("likeliest", [count.div_ceil(8 * 256), 1, 1], 256, &argument));
-        let mut key = [0; 2];
-        self.words.read(&mut key)?;
-        // The inverse of `ranked` in `tokens.cuh`.
-        let [index, rank] = key;
-        Ok((!index, f32::from_bits(if rank >> 31 == 1 { rank ^ 1 << 31 } else { !rank })))
+    }
+
+    /// Waits for the pass to end.
+    pub fn finish(&self) -> Result<Outcome> {
+        let mut report = [0; TOKENS];
+        self.words.read(&mut report)?;
+        // The key is undone as `ranked` in `tokens.cuh` made it. Layers are counted from one.
+        let [index, rank, layer] = report;
+        Ok(Outcome {
+            overflow: (layer as usize).checked_sub(1),
+            likeliest: !index,
+            logit: f32::from_bits(if rank >> 31 == 1 { rank ^ 1 << 31 } else { !rank }),
+        })
     }
 }

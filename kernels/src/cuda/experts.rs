@@ -1,11 +1,10 @@
 //! A mixture of experts, routed on the device: the host never learns which experts a token visits.
 
-use tritpack_ternary::Result;
+use tritpack_ternary::{Nonlinearity, Result};
 
 use super::abi::{self, Launch};
 use super::product::{Product, Routes};
 use super::{Buffer, Finish, Gpu, Input, Matrix, Workspace};
-use crate::floats::Gate;
 
 /// The experts of a layer.
 pub struct Experts<'a> {
@@ -20,7 +19,7 @@ pub struct Experts<'a> {
     /// How many a token visits.
     pub used: usize,
     /// Their activation.
-    pub gate: Gate,
+    pub gate: Nonlinearity,
     /// What their weighted sum is multiplied by.
     pub factor: f32,
 }
@@ -31,7 +30,11 @@ pub struct Routing {
     experts: Buffer<u32>,
     shares: Buffer<f32>,
     queues: Buffer<u32>,
-    queue_lengths: Buffer<u32>,
+    /// The kernel that begins a mixture counts these up from zero, and the one that ends it clears
+    /// them.
+    pub(super) queue_lengths: Buffer<u32>,
+    /// Whether a mixture was begun and not ended, as happens when memory runs out between the two.
+    is_unfinished: bool,
     hidden: Buffer<f32>,
     answers: Buffer<f32>,
 }
@@ -45,6 +48,7 @@ impl Routing {
             shares: gpu.buffer(),
             queues: gpu.buffer(),
             queue_lengths: gpu.buffer(),
+            is_unfinished: false,
             hidden: gpu.buffer(),
             answers: gpu.buffer(),
         }
@@ -59,7 +63,12 @@ impl Routing {
         residual: &mut Buffer<f32>,
     ) -> Result<()> {
         let Experts { norm, router, gated, down, used, gate, factor } = *layer;
-        let (count, jobs) = (router.outputs, tokens * used);
+        let count = router.outputs;
+        let jobs = tokens * used;
+        if self.is_unfinished {
+            // A buffer is all zeros when it is first reserved.
+            self.queue_lengths = space.gpu.buffer();
+        }
         let sum = Finish::Add(factor).output(residual, tokens, down.outputs)?;
         let normed = Input { values: residual, tokens: 0..tokens, norm: Some(norm) };
         space.project(router, normed.clone(), Finish::Store(1.0), &mut self.scores)?;
@@ -84,11 +93,10 @@ impl Routing {
             padding: 0,
         };
         space.gpu.launch(Launch::new("route", [tokens, 1, 1], 32, &mixture));
+        self.is_unfinished = true;
 
-        let (input, out) = (
-            space.input(gated, normed, used),
-            gated.output(Finish::Gate(gate), &mut self.hidden, jobs)?,
-        );
+        let input = space.input(gated, normed, used);
+        let out = gated.output(Finish::Gate(gate), &mut self.hidden, jobs)?;
         space.multiply(gated, &Product { input, out, tokens, jobs, routes })?;
         let input =
             space.input(down, Input { values: &self.hidden, tokens: 0..jobs, norm: None }, 1);
@@ -99,6 +107,7 @@ impl Routing {
             256,
             &mixture,
         ));
+        self.is_unfinished = false;
         Ok(())
     }
 }

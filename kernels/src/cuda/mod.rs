@@ -23,8 +23,8 @@ mod ternary;
 #[cfg(test)]
 mod tests;
 
-pub use attention::{Attention, Heads};
-pub use batch::Batch;
+pub use attention::{Attention, Heads, KvCache};
+pub use batch::{Batch, Outcome, Stretch};
 pub use driver::{Buffer, Card, Gpu};
 pub use experts::{Experts, Routing};
 pub use matrix::Matrix;

@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use tritpack_ternary::{Activations, Result};
+use tritpack_ternary::{Activations, Nonlinearity, Result};
 
 use super::abi::{self, Address};
 use super::matrix::Kind;
 use super::{Buffer, Gpu, Matrix};
-use crate::floats::Gate;
 
 /// The activations that a projection reads.
 #[derive(Clone)]
@@ -28,7 +27,7 @@ pub enum Finish {
     /// They are added to what is there, times this.
     Add(f32),
     /// Each gate's activation times its input is stored. For a gated matrix, and no other.
-    Gate(Gate),
+    Gate(Nonlinearity),
 }
 
 impl Finish {
@@ -42,8 +41,8 @@ impl Finish {
         let (values, finish, factor) = match self {
             Self::Store(factor) => (out.reserve(rows * width)?, 0, factor),
             Self::Add(factor) => (out.span(0, rows * width), 1, factor),
-            Self::Gate(Gate::Silu) => (out.reserve(rows * width)?, 2, 1.0),
-            Self::Gate(Gate::SquaredRelu) => (out.reserve(rows * width)?, 3, 1.0),
+            Self::Gate(Nonlinearity::Silu) => (out.reserve(rows * width)?, 2, 1.0),
+            Self::Gate(Nonlinearity::SquaredRelu) => (out.reserve(rows * width)?, 3, 1.0),
         };
         Ok(abi::Output { values, width: width as u32, finish, factor, padding: 0 })
     }

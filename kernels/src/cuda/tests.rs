@@ -2,13 +2,13 @@
 
 use fastrand::Rng;
 use tritpack_ternary::{
-    Activations, Band, Encoding, Extent, Pairing, Progress, Shape, Survey, Tensor, views,
+    Activations, Attention as Spec, Band, Encoding, Extent, Nonlinearity, Pairing, Progress, Rope,
+    RopeScaling, Shape, Survey, Tensor, views,
 };
 
 use super::*;
 use crate::Layout;
 use crate::exact::{plain, unit_tensor};
-use crate::floats::Gate;
 
 const LAYOUTS: [Layout; 2] = [Layout::TwoBit, Layout::Bitcos];
 const GROUPINGS: [Activations; 2] = [Activations::Token, Activations::Group128];
@@ -200,8 +200,8 @@ fn gpu_stacked_projections_norm_round_and_finish() {
             let cases: [(Finish, Vec<f32>); 4] = [
                 (Finish::Store(0.5), sums.iter().map(|sum| sum * 0.5).collect()),
                 (Finish::Add(3.0), sums.iter().map(|sum| 1.0 + sum * 3.0).collect()),
-                (Finish::Gate(Gate::Silu), gated(|x| x / (1.0 + (-x).exp()))),
-                (Finish::Gate(Gate::SquaredRelu), gated(|x| x.max(0.0).powi(2))),
+                (Finish::Gate(Nonlinearity::Silu), gated(|x| x / (1.0 + (-x).exp()))),
+                (Finish::Gate(Nonlinearity::SquaredRelu), gated(|x| x.max(0.0).powi(2))),
             ];
             for (finish, expected) in cases {
                 let matrices = LAYOUTS
@@ -245,7 +245,7 @@ fn gpu_products_and_embeddings_match_the_decoded_weights_of_every_type() {
         let (matrix, columns) =
             (load(&gpu, &[tensor], false, Layout::TwoBit), tensor.shape.columns());
         let (weights, mut out) = (tensor.values().unwrap(), gpu.buffer());
-        batch.begin(&Vec::from_iter(0..83), 0).unwrap();
+        batch.begin(&Vec::from_iter(0..83), Vec::new()).unwrap();
         batch.embed(&matrix, 1.0, &mut out).unwrap();
         assert_close(&download(&out, weights.len()), &weights, 1e-6, tensor.encoding());
         for tokens in [1, 6].into_iter().filter(|_| !tensor.is_ternary()) {
@@ -274,7 +274,12 @@ fn gpu_products_and_embeddings_match_the_decoded_weights_of_every_type() {
 fn gpu_attention_matches_a_plain_causal_softmax() {
     const TOKENS: usize = 420;
     let mut random = Rng::with_seed(4);
-    for (gpu, size) in gpus().iter().flat_map(|gpu| [18, 64, 80, 128, 256].map(|size| (gpu, size)))
+    // The windows are of one position, inside a tile, and over several tiles and spans.
+    let sizes = [18, 64, 80, 128, 256].map(|size| (size, None));
+    let cases =
+        [&sizes[..], &[(64, Some(1)), (80, Some(37)), (128, Some(300)), (256, Some(90))]].concat();
+    for (gpu, (size, window)) in
+        gpus().iter().flat_map(|gpu| cases.iter().map(move |&case| (gpu, case)))
     {
         let pairing = if size % 32 == 0 { Pairing::Halves } else { Pairing::Adjacent };
         // So many heads leave each few spans, which then take several turns.
@@ -283,12 +288,15 @@ fn gpu_attention_matches_a_plain_causal_softmax() {
         let (projected, frequencies) =
             (floats(&mut random, TOKENS * width), floats(&mut random, size / 2));
         let norms = [(); 2].map(|()| floats(&mut random, size));
+        let biases = window.map(|_| [queries, keys, keys].map(|n| floats(&mut random, n * size)));
+        let all_biases = biases.as_ref().map_or(vec![0.0; width], |biases| biases.concat());
         let head = |token: usize, head: usize| {
-            let row = &projected[token * width + head * size..][..size];
+            let row = projected[token * width + head * size..][..size].iter();
+            let row: Vec<f32> = row.zip(&all_biases[head * size..]).map(|(x, b)| x + b).collect();
             if head >= queries + keys {
-                return row.to_vec();
+                return row;
             }
-            let mut row = normed(row, &norms[usize::from(head >= queries)]);
+            let mut row = normed(&row, &norms[usize::from(head >= queries)]);
             for (j, frequency) in frequencies.iter().enumerate() {
                 let (a, b) =
                     if pairing == Pairing::Halves { (j, j + size / 2) } else { (2 * j, 2 * j + 1) };
@@ -304,29 +312,51 @@ fn gpu_attention_matches_a_plain_causal_softmax() {
         let expected = |token: usize, h: usize| {
             let (query, shared) = (head(token, h), h / (queries / keys));
             let weight = |key: &Vec<f32>| (dot(&query, key) / (size as f32).sqrt()).exp();
-            let weights: Vec<f32> = cached[shared][..=token].iter().map(weight).collect();
-            let (values, total) = (&cached[keys + shared], weights.iter().sum::<f32>());
+            let oldest = window.map_or(0, |window| (token + 1).saturating_sub(window));
+            let weights: Vec<f32> = cached[shared][oldest..=token].iter().map(weight).collect();
+            let (values, total) = (&cached[keys + shared][oldest..], weights.iter().sum::<f32>());
             (0..size).map(move |d| {
                 weights.iter().zip(values).map(|(w, value)| w * value[d]).sum::<f32>() / total
             })
         };
 
-        let heads = Heads { layers: 2, queries, keys, size, pairing, epsilon: EPSILON };
-        let (mut attention, mut batch, mut out) =
-            (Attention::new(gpu, heads).unwrap(), Batch::new(gpu), gpu.buffer());
-        let (on_device, mut input) =
-            (norms.each_ref().map(|norm| gpu.upload(norm).unwrap()), gpu.buffer());
-        attention.start(TOKENS, &frequencies, 1.5).unwrap();
+        let rope = Rope { pairing, base: 1e4, scaling: RopeScaling::None, has_divisors: false };
+        let spec = Spec {
+            heads: queries,
+            kv_heads: keys,
+            head_size: size,
+            rope,
+            window,
+            biases: biases.is_some(),
+            head_norms: true,
+            sub_norm: false,
+        };
+        let upload = |values: &Vec<f32>| gpu.upload(values).unwrap();
+        let biases = biases.as_ref().map(|biases| biases.each_ref().map(upload));
+        let heads = Heads {
+            layer: 1,
+            spec: &spec,
+            biases: biases.as_ref(),
+            norms: Some(&norms.each_ref().map(upload)),
+            frequencies: &upload(&frequencies),
+            magnitude: 1.5,
+            cache: &KvCache::new(gpu, &spec, TOKENS).unwrap(),
+        };
+        let mut attention = Attention::new(gpu, EPSILON);
+        let mut batch = Batch::new(gpu);
+        let mut input = gpu.buffer();
+        let mut out = gpu.buffer();
         for tokens in [0..1, 1..2, 2..72, 72..73, 73..417, 417..418, 418..419, 419..420] {
-            batch.begin(&vec![0; tokens.len()], tokens.start).unwrap();
+            let stretch = Stretch { rows: 0..tokens.len(), position: tokens.start };
+            batch.begin(&vec![0; tokens.len()], vec![stretch]).unwrap();
             input.write(&projected[tokens.start * width..tokens.end * width]).unwrap();
-            attention.attend(&batch, 1, Some(&on_device), &input, &mut out).unwrap();
+            attention.attend(&heads, &batch, 0, &input, &mut out).unwrap();
             let expected: Vec<f32> = tokens
                 .clone()
                 .flat_map(|t| (0..queries).flat_map(move |h| expected(t, h)))
                 .collect();
             // Queries, keys, values and weights are F16, which errs by up to 2^-11 each.
-            assert_close(&download(&out, expected.len()), &expected, 1e-2, (size, tokens));
+            assert_close(&download(&out, expected.len()), &expected, 1e-2, (size, window, tokens));
         }
     }
 }
@@ -383,7 +413,7 @@ fn gpu_tokens_go_through_their_own_experts() {
             gated: &load(&gpu, &[&tensors[0], &tensors[1]], true, layout),
             down: &load(&gpu, &[&tensors[2]], false, layout),
             used,
-            gate: Gate::Silu,
+            gate: Nonlinearity::Silu,
             factor: 2.0,
         };
         let (mut space, mut residual) =
@@ -402,8 +432,10 @@ fn gpu_likeliest_token_is_the_first_of_the_largest() {
     let mut batch = Batch::new(&gpu);
     for (place, logit, best) in [(4999, -2.0, 4999), (70, -2.0, 70), (3000, 0.5, 3000)] {
         logits[place] = logit;
-        batch.begin(&[0], 0).unwrap();
-        assert_eq!(batch.likeliest(&gpu.upload(&logits).unwrap(), 5000).unwrap(), (best, logit));
+        batch.begin(&[0], Vec::new()).unwrap();
+        batch.find_likeliest(&gpu.upload(&logits).unwrap(), 5000);
+        let outcome = batch.finish().unwrap();
+        assert_eq!((outcome.likeliest, outcome.logit), (best, logit));
     }
 }
 
@@ -414,4 +446,43 @@ fn gpu_memory_that_is_not_there_is_an_error_and_the_device_lives_on() {
     assert_eq!(gpu.require("the model", 1 << 42).unwrap_err().code(), "device_memory");
     assert_eq!(gpu.buffer::<u8>().reserve(1 << 42).unwrap_err().code(), "device_memory");
     assert_eq!(download(&gpu.upload(&[1.0]).unwrap(), 1), [1.0]);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_experts_are_right_again_after_memory_ran_out() {
+    const WIDTH: usize = 32;
+    // For so many tokens, the experts' hidden values would take 275 GB and all else very little.
+    const HIDDEN: usize = 1 << 16;
+    const TOO_MANY: usize = 1 << 20;
+    let gpu = Gpu::open().unwrap();
+    let mut random = Rng::with_seed(6);
+    let scores = floats(&mut random, 2 * WIDTH);
+    let router = Tensor::from_values("r", Shape::of(&[2, WIDTH]).unwrap(), &scores);
+    let shapes = [[2, HIDDEN, WIDTH], [2, HIDDEN, WIDTH], [2, WIDTH, HIDDEN]];
+    let [gate, up, down] = shapes.map(|shape| ternary(&mut random, &shape, 128, |_| 0.1));
+    let experts = Experts {
+        norm: &gpu.upload(&[1.0; WIDTH]).unwrap(),
+        router: &load(&gpu, &[&router], false, Layout::TwoBit),
+        gated: &load(&gpu, &[&gate, &up], true, Layout::TwoBit),
+        down: &load(&gpu, &[&down], false, Layout::TwoBit),
+        used: 1,
+        gate: Nonlinearity::Silu,
+        factor: 1.0,
+    };
+    let values = floats(&mut random, TOO_MANY * WIDTH);
+    let mut space = Workspace::new(&gpu, Activations::Group128, EPSILON);
+    let mut mix = |routing: &mut Routing, tokens: usize| {
+        let mut residual = gpu.upload(&values[..tokens * WIDTH]).unwrap();
+        routing.mix(&mut space, &experts, tokens, &mut residual)?;
+        Ok::<_, tritpack_ternary::Error>(download(&residual, tokens * WIDTH))
+    };
+    let mut routing = Routing::new(&gpu);
+    let expected = mix(&mut routing, 5).unwrap();
+
+    assert_eq!(mix(&mut routing, TOO_MANY).unwrap_err().code(), "device_memory");
+    let mut stale = [0; 2];
+    routing.queue_lengths.read(&mut stale).unwrap();
+    assert_eq!(stale.iter().sum::<u32>() as usize, TOO_MANY, "the tokens were not routed first");
+    assert_eq!(mix(&mut routing, 5).unwrap(), expected);
 }

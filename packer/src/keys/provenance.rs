@@ -36,11 +36,13 @@ pub(crate) fn read(metadata: &Metadata, source: String, rule: &str) -> Result<Pr
     })
 }
 
-pub(crate) fn read_activations(metadata: &Metadata, family: Option<Family>) -> Result<Activations> {
+pub(crate) fn read_activations(
+    metadata: &Metadata,
+    family: Option<&Family>,
+) -> Result<Activations> {
     match metadata.get::<&str>(ACTIVATIONS)? {
         Some(name) => name.parse().map_err(|_| invalid(format!("`{ACTIVATIONS}` is `{name:.40}`"))),
-        None if family.is_some_and(Family::has_sub_norms) => Ok(Activations::Token),
-        None => Ok(Activations::Group128),
+        None => Ok(family.map_or(Activations::Group128, |family| family.activations)),
     }
 }
 

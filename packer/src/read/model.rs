@@ -6,9 +6,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use tritpack_ternary::absmean::{self, Absmean};
 use tritpack_ternary::recover::{Evidence, try_recover};
-use tritpack_ternary::{
-    Change, Data, Error, Family, Model, Pairing, Result, Shape, Tensor, text, views,
-};
+use tritpack_ternary::{Change, Data, Error, Model, Result, Shape, Tensor, text, views};
 
 use super::directory::Kind;
 use super::{Gguf, Stored};
@@ -38,7 +36,7 @@ impl Gguf {
         let tensors = fold_multipliers(tensors)?;
         let (metadata, mut warnings) = (&self.metadata, self.warnings.clone());
         let family = architecture::named_family(metadata);
-        let architecture = architecture::read(metadata, &tensors);
+        let architecture = architecture::read(metadata, &tensors, &mut warnings);
         let vocabulary = vocabulary::read(metadata, &mut warnings).and_then(|vocabulary| {
             match (vocabulary.tokens.len(), &architecture) {
                 (tokens, Ok(architecture)) if tokens != architecture.vocabulary => {
@@ -65,7 +63,6 @@ impl Gguf {
             tensors,
             architecture,
             vocabulary,
-            pairing: family.map_or(Pairing::Halves, Family::gguf_pairing),
             activations: provenance::read_activations(metadata, family)?,
             metadata: Some(metadata.clone()),
             provenance,

@@ -1,8 +1,8 @@
 //! Architectures and vocabularies through their metadata.
 
 use tritpack_ternary::{
-    Architecture, Experts, Extent, Family, Metadata, Multipliers, RopeScaling, SPLITS, Segmenter,
-    Shape, Tensor, TokenKind, Value, Vocabulary,
+    Architecture, Extent, Family, Hyperparameters, LayerParameters, Metadata, Multipliers, Rope,
+    RopeScaling, Routing, SPLITS, Segmenter, Shape, Tensor, TokenKind, Value, Vocabulary,
 };
 
 use crate::header::{self, Encoded, Header};
@@ -16,36 +16,47 @@ fn through_a_file(write: impl FnOnce(&mut Metadata)) -> Metadata {
 }
 
 fn tensors(architecture: &Architecture) -> Vec<Tensor> {
-    let tensor = |(name, dimensions): (String, Vec<usize>)| {
-        Tensor::from_values(name, Shape::of(&dimensions).unwrap(), &[])
-    };
-    architecture.tensors().into_iter().map(tensor).collect()
+    let shape = |id| Shape::of(&architecture.dimensions(id)).unwrap();
+    let ids = architecture.tensors().into_iter();
+    ids.map(|id| Tensor::from_values(id.to_string(), shape(id), &[])).collect()
 }
 
-fn example(family: Family, rope_scaling: RopeScaling) -> Architecture {
+/// A model whose two layers differ in every setting that can.
+fn example(family: &'static Family, scaling: RopeScaling) -> Architecture {
     let odd = Multipliers { embedding: 3.0, residual: 0.3, logit_divisor: 7.0 };
-    Architecture {
-        family,
-        layers: 2,
+    let routing = |used| family.has_experts.then_some(Routing { count: 4, used });
+    let parameters = Hyperparameters {
         context: 99,
         width: 20,
-        feed_forward: 28,
-        heads: 3,
-        kv_heads: 1,
-        head_size: 8,
         vocabulary: 9,
+        head_size: 8,
         norm_epsilon: 1e-6,
-        rope_base: 5e5,
-        rope_scaling,
-        experts: (family == Family::Qwen3Moe).then_some(Experts { count: 4, used: 2 }),
-        multipliers: if family == Family::MiniCpm { odd } else { Multipliers::ONE },
-    }
+        rope: Rope { pairing: family.gguf_pairing, base: 5e5, scaling, has_divisors: false },
+        multipliers: if family.has_multipliers { odd } else { Multipliers::ONE },
+        tied: true,
+        layers: vec![
+            LayerParameters {
+                heads: 3,
+                kv_heads: 1,
+                hidden: 28,
+                window: None,
+                routing: routing(2),
+            },
+            LayerParameters {
+                heads: 4,
+                kv_heads: 2,
+                hidden: 8,
+                window: Some(5),
+                routing: routing(1),
+            },
+        ],
+    };
+    Architecture::new(family, &parameters).unwrap()
 }
 
 #[test]
 fn every_architecture_survives_a_file() {
-    use Family::*;
-    for family in [Llama, MiniCpm, Qwen3, Qwen3Moe, BitNet, BitNetB158] {
+    for &family in Family::ALL {
         for scaling in [
             RopeScaling::None,
             RopeScaling::Linear(2.0),
@@ -54,28 +65,58 @@ fn every_architecture_survives_a_file() {
         ] {
             let expected = example(family, scaling);
             let metadata = through_a_file(|metadata| architecture::write(&expected, metadata));
-            assert_eq!(architecture::read(&metadata, &tensors(&expected)).unwrap(), expected);
+            let mut warnings = Vec::new();
+            let read = architecture::read(&metadata, &tensors(&expected), &mut warnings).unwrap();
+            assert_eq!((read, warnings), (expected, Vec::new()));
         }
     }
 }
 
+/// Reads a Llama's keys with one more, and gives the warnings.
+fn read_with(key: &str, value: Value) -> tritpack_ternary::Result<Vec<tritpack_ternary::Warning>> {
+    let known = example(Family::named("llama").unwrap(), RopeScaling::None);
+    let mut metadata = through_a_file(|metadata| architecture::write(&known, metadata));
+    metadata.set(key, value);
+    let mut warnings = Vec::new();
+    architecture::read(&metadata, &tensors(&known), &mut warnings).map(|_| warnings)
+}
+
 #[test]
 fn a_setting_that_we_do_not_compute_is_refused_by_name() {
-    let known = example(Family::Llama, RopeScaling::None);
     for (key, value) in [
         ("llama.rope.dimension_count", Value::U32(4)),
         ("llama.attention.value_length", Value::U32(4)),
         ("llama.rope.scaling.type", Value::String("spiral".into())),
         ("llama.rope.scaling.attn_factor", Value::F32(2.0)),
         ("llama.hidden_activation", Value::String("gelu".into())),
+        ("llama.attention.causal", Value::Bool(false)),
+        ("llama.attention.scale", Value::F32(0.05)),
+        ("llama.logit_scale", Value::F32(8.0)),
+        ("llama.expert_count", Value::U32(8)),
+        ("llama.ssm.conv_kernel", Value::U32(4)),
+        ("prism.hadamard.version", Value::U32(1)),
     ] {
-        let mut metadata = through_a_file(|metadata| architecture::write(&known, metadata));
-        metadata.set(key, value);
-        let error = architecture::read(&metadata, &tensors(&known)).unwrap_err();
+        let error = read_with(key, value).unwrap_err();
         assert!(
             error.code() == "unsupported_setting" && error.to_string().contains(key),
             "{error}"
         );
+    }
+}
+
+#[test]
+fn a_key_that_was_never_seen_is_warned_of_and_one_that_does_nothing_is_not() {
+    for (key, name) in [("llama.attention.twist", "attention.twist"), ("acme.rot", "acme.rot")] {
+        let warnings = read_with(key, Value::U32(1)).unwrap();
+        assert!(warnings[0].code == "unknown_setting" && warnings[0].message.contains(name));
+    }
+    for (key, value) in [
+        ("llama.expert_count", Value::U32(0)),
+        ("llama.logit_scale", Value::F32(1.0)),
+        ("llama.attention.causal", Value::Bool(true)),
+        ("quantize.imatrix.file", Value::String("x".into())),
+    ] {
+        assert_eq!(read_with(key, value).unwrap(), [], "{key}");
     }
 }
 

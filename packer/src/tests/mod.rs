@@ -8,7 +8,7 @@ use std::path::Path;
 
 use tempfile::TempDir;
 use tritpack_ternary::{
-    Activations, Band, Error, Model, Pairing, Progress, Provenance, Result, Shape, Tensor,
+    Activations, Band, Error, Model, Progress, Provenance, Result, Shape, Tensor,
 };
 
 use crate::{Destination, Format, Gguf, Plan, PlanOptions};
@@ -39,7 +39,6 @@ fn model(tensors: Vec<Tensor>) -> Model {
         architecture: Err(unknown.clone()),
         vocabulary: Err(unknown),
         ternary: Ok(()),
-        pairing: Pairing::Halves,
         activations: Activations::Group128,
         metadata: None,
         provenance: Provenance::default(),

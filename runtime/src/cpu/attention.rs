@@ -1,132 +1,227 @@
 //! Rope, the KV cache and attention, for this rank's heads.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tritpack_kernels::{Area, Arena, HeadCache, floats};
-use tritpack_ternary::{Architecture, Pairing, Result};
+use tritpack_ternary::{Architecture, Layer, Pairing, Result};
 
 use super::products::Workers;
-use crate::Ranks;
-use crate::rope::Rope;
+use super::weights::Vector;
+use crate::backend::cache_overflow;
+use crate::batch::Batch;
+use crate::ranks::Ranks;
+use crate::rope::Frequencies;
 use crate::shard::Heads;
+use crate::steps::Attend;
 
-/// Tokens that attend together, and so share each load of a key or a value.
+/// Tokens that attend together, and so share each load of a key or a value. The dense product
+/// takes four at a time, so this is two of its tiles for each head.
 const TOKEN_STEP: usize = 8;
 
-pub(super) struct Attention {
-    architecture: Architecture,
-    pairing: Pairing,
-    heads: Heads,
-    rope: Rope,
+/// What a sequence keeps between passes.
+pub(super) struct Caches {
     /// For each layer, one for each of this rank's KV heads.
-    caches: Vec<Vec<HeadCache>>,
-    positions: Range<usize>,
-    /// For each token of the batch, the sine and cosine of each pair.
-    turns: Vec<(f32, f32)>,
+    layers: Vec<Vec<HeadCache>>,
+    /// For each rotation of the program.
+    frequencies: Vec<Frequencies>,
+}
+
+impl Caches {
+    pub fn new(
+        architecture: &Architecture,
+        ranks: &Ranks,
+        capacity: usize,
+        frequencies: Vec<Frequencies>,
+    ) -> Result<Self> {
+        let arena = Arena::default();
+        let of_layer = |layer: &Layer| {
+            let Some(spec) = layer.attention() else { return Ok(Vec::new()) };
+            let heads = Heads::of(spec, ranks).keys;
+            heads.map(|_| HeadCache::new(&arena, spec.head_size, capacity)).collect()
+        };
+        let layers = architecture.layers.iter().map(of_layer).collect::<Result<_>>()?;
+        Ok(Self { layers, frequencies })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.layers.iter().flatten().map(HeadCache::bytes).sum()
+    }
+}
+
+/// What all layers share during a pass.
+#[derive(Default)]
+pub(super) struct Attention {
+    /// Of each token in its text.
+    positions: Vec<usize>,
+    /// For each rotation and each token, the sine and cosine of each pair.
+    turns: Vec<Vec<(f32, f32)>>,
+}
+
+/// The cache of one KV head, with the tokens of the batch that it serves.
+struct Served<'a> {
+    cache: &'a mut HeadCache,
+    kv_head: usize,
+    tokens: Range<usize>,
 }
 
 impl Attention {
-    pub fn new(architecture: &Architecture, pairing: Pairing, ranks: &Ranks) -> Self {
-        Self {
-            architecture: architecture.clone(),
-            pairing,
-            heads: Heads::of(architecture, ranks),
-            rope: Rope::default(),
-            caches: Vec::new(),
-            positions: 0..0,
-            turns: Vec::new(),
+    /// Works out the rotations of a new batch.
+    pub fn begin(&mut self, batch: &mut Batch) {
+        self.positions.clear();
+        self.turns.iter_mut().for_each(Vec::clear);
+        for entry in &mut batch.entries {
+            let positions = entry.positions();
+            let rotations = &entry.sequence.memory::<Caches>().frequencies;
+            self.turns.resize(rotations.len(), Vec::new());
+            for (turns, frequencies) in self.turns.iter_mut().zip(rotations) {
+                turns.extend(positions.clone().flat_map(|position| frequencies.turns(position)));
+            }
+            self.positions.extend(positions);
         }
     }
 
-    pub fn start(&mut self, rope: Rope, capacity: usize) -> Result<()> {
-        let (arena, Architecture { layers, head_size, .. }) =
-            (Arena::default(), self.architecture.clone());
-        let cache = |_| HeadCache::new(&arena, head_size, capacity);
-        self.caches.clear();
-        self.caches = (0..layers)
-            .map(|_| self.heads.keys.clone().map(cache).collect())
-            .collect::<Result<_>>()?;
-        self.rope = rope;
+    /// Attends from the queries in `projected`, and writes this rank's columns of `out`.
+    pub fn run(
+        &self,
+        workers: &mut Workers,
+        ranks: &Ranks,
+        step: &Attend<Vector>,
+        batch: &mut Batch,
+        projected: &[f32],
+        out: &mut [f32],
+    ) -> Result<()> {
+        let heads = Heads::of(&step.spec, ranks);
+        let mut served = Vec::new();
+        for entry in &mut batch.entries {
+            let caches = &mut entry.sequence.memory::<Caches>().layers[step.layer];
+            for (cache, kv_head) in caches.iter_mut().zip(heads.keys.clone()) {
+                served.push(Served { cache, kv_head, tokens: entry.rows.clone() });
+            }
+        }
+        let source = Source {
+            step,
+            heads,
+            projected,
+            turns: &self.turns[step.rotation],
+            epsilon: workers.epsilon,
+        };
+        self.store(workers, &source, &mut served)?;
+        self.attend(workers, &source, &served, out);
         Ok(())
     }
 
-    pub fn cache_bytes(&self) -> u64 {
-        self.caches.iter().flatten().map(HeadCache::bytes).sum()
-    }
-
-    /// Sets the positions of the next batch.
-    pub fn advance_to(&mut self, positions: Range<usize>) {
-        self.turns.clear();
-        self.turns.extend(positions.clone().flat_map(|position| self.rope.turns(position)));
-        self.positions = positions;
-    }
-
-    /// Attends from the queries in `qkv`, and writes this rank's columns of `out`.
-    pub fn run(
-        &mut self,
-        workers: &mut Workers,
-        layer: usize,
-        norms: Option<&[Vec<f32>; 2]>,
-        qkv: &[f32],
-        out: &mut [f32],
-    ) {
-        let Architecture { heads, kv_heads, head_size, norm_epsilon, .. } = self.architecture;
-        let Self { heads: Heads { queries, keys }, positions, turns, pairing, caches, .. } = self;
-        let (caches, pairing) = (&mut caches[layer], *pairing);
-        let (tokens, group) = (positions.len(), heads / kv_heads);
-        let head = |token: usize, place: usize| {
-            &qkv[(token * (queries.len() + 2 * keys.len()) + place) * head_size..][..head_size]
-        };
-        let rotated = |token: usize, place: usize, out: &mut [f32]| {
-            out.copy_from_slice(head(token, place));
-            if let Some(norms) = norms {
-                floats::rms_norm(out, &norms[usize::from(place >= queries.len())], norm_epsilon);
-            }
-            rotate(out, &turns[token * head_size / 2..], pairing);
-        };
-
-        workers.pool.for_each(caches, |index, cache| {
-            let (place, mut key) = (queries.len() + index, vec![0.0; head_size]);
-            for (token, position) in positions.clone().enumerate() {
-                rotated(token, place, &mut key);
-                cache.store(position, &key, head(token, place + keys.len()));
+    fn store(&self, workers: &mut Workers, source: &Source, served: &mut [Served]) -> Result<()> {
+        let overflowed = AtomicBool::new(false);
+        workers.pool.for_each(served, |_, Served { cache, kv_head, tokens }| {
+            let mut key = vec![0.0; source.step.spec.head_size];
+            let mut value = key.clone();
+            for token in tokens.clone() {
+                source.read(token, Kind::Key, *kv_head, &mut key);
+                source.read(token, Kind::Value, *kv_head, &mut value);
+                if !cache.store(self.positions[token], &key, &value) {
+                    overflowed.store(true, Relaxed);
+                }
             }
         });
+        if overflowed.into_inner() { Err(cache_overflow(source.step.layer)) } else { Ok(()) }
+    }
 
+    fn attend(&self, workers: &mut Workers, source: &Source, served: &[Served], out: &mut [f32]) {
+        let spec = source.step.spec;
+        let size = spec.head_size;
+        let (tiles, caches) = source.tiles(served, workers.pool.threads());
+        let kernel = workers.kernel;
+        workers.pool.for_tiles(out, spec.heads * size, &tiles, |index, mut tile| {
+            let Area { rows, columns } = tile.area();
+            // The tile's queries are counted token by token, and within a token head by head.
+            let heads = columns.len() / size;
+            let token = |query: usize| rows.start + query / heads;
+            let mut queries = vec![0.0; rows.len() * columns.len()];
+            for (query, out) in queries.chunks_mut(size).enumerate() {
+                source.read(token(query), Kind::Query, columns.start / size + query % heads, out);
+            }
+            let visible = |query| {
+                let end = self.positions[token(query)] + 1;
+                spec.window.map_or(0, |window| end.saturating_sub(window))..end
+            };
+            let queries: Vec<&[f32]> = queries.chunks(size).collect();
+            caches[index].attend(kernel, &queries, visible, |query, mixed| {
+                tile.row(token(query))[query % heads * size..][..size].copy_from_slice(mixed);
+            });
+        });
+    }
+}
+
+/// The kinds of head, in the order that a row of projections has them.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Query,
+    Key,
+    Value,
+}
+
+/// This rank's projected heads, and what is done to them before they are used.
+struct Source<'a> {
+    step: &'a Attend<Vector>,
+    heads: Heads,
+    projected: &'a [f32],
+    turns: &'a [(f32, f32)],
+    epsilon: f32,
+}
+
+impl Source<'_> {
+    /// Writes a head of a token with its bias, norm and rotation. `head` counts over all ranks.
+    fn read(&self, token: usize, kind: Kind, head: usize, out: &mut [f32]) {
+        let Heads { queries, keys } = &self.heads;
+        let size = out.len();
+        let place = match kind {
+            Kind::Query => head - queries.start,
+            Kind::Key => queries.len() + head - keys.start,
+            Kind::Value => queries.len() + keys.len() + head - keys.start,
+        };
+        let heads_in_row = queries.len() + 2 * keys.len();
+        out.copy_from_slice(&self.projected[(token * heads_in_row + place) * size..][..size]);
+        if let Some(biases) = &self.step.biases {
+            floats::add_scaled(out, &biases[kind as usize][head * size..], 1.0);
+        }
+        if kind == Kind::Value {
+            return;
+        }
+        if let Some(norms) = &self.step.head_norms {
+            floats::rms_norm(out, &norms[kind as usize], self.epsilon);
+        }
+        rotate(out, &self.turns[token * size / 2..], self.step.spec.rope.pairing);
+    }
+
+    /// Cuts the output into tasks, row by row, and gives the cache that each reads.
+    fn tiles<'c>(&self, served: &'c [Served], threads: usize) -> (Vec<Area>, Vec<&'c HeadCache>) {
+        let spec = self.step.spec;
+        let queries = &self.heads.queries;
+        let group = spec.heads / spec.kv_heads;
         // The heads of a group are parted only where threads would otherwise stand idle.
-        let tasks = (tokens.div_ceil(TOKEN_STEP) * keys.len()).max(1);
-        let head_step = group.div_ceil(workers.pool.threads().div_ceil(tasks));
+        let tasks: usize = served.iter().map(|head| head.tokens.len().div_ceil(TOKEN_STEP)).sum();
+        let head_step = group.div_ceil(threads.div_ceil(tasks.max(1)));
         let mut tiles = Vec::new();
-        for token in (0..tokens).step_by(TOKEN_STEP) {
-            for key in keys.clone() {
-                let end = queries.end.min((key + 1) * group);
-                tiles.extend((queries.start.max(key * group)..end).step_by(head_step).map(
-                    |first| Area {
-                        rows: token..tokens.min(token + TOKEN_STEP),
-                        columns: first * head_size..end.min(first + head_step) * head_size,
-                    },
-                ));
+        let mut caches = Vec::new();
+        for sequence in served.chunk_by(|a, b| a.tokens == b.tokens) {
+            let tokens = &sequence[0].tokens;
+            for token in tokens.clone().step_by(TOKEN_STEP) {
+                for Served { cache, kv_head, .. } in sequence {
+                    let start = queries.start.max(kv_head * group);
+                    let end = queries.end.min((kv_head + 1) * group);
+                    for head in (start..end).step_by(head_step) {
+                        let last = end.min(head + head_step);
+                        tiles.push(Area {
+                            rows: token..tokens.end.min(token + TOKEN_STEP),
+                            columns: head * spec.head_size..last * spec.head_size,
+                        });
+                        caches.push(&**cache);
+                    }
+                }
             }
         }
-        let kernel = workers.kernel;
-        workers.pool.for_tiles(out, heads * head_size, &tiles, |_, mut tile| {
-            let Area { rows, columns } = tile.area();
-            let (first, count) = (columns.start / head_size, columns.len() / head_size);
-            let token = |query: usize| rows.start + query / count;
-            let mut turned = vec![0.0; rows.len() * columns.len()];
-            for (query, out) in turned.chunks_mut(head_size).enumerate() {
-                rotated(token(query), first - queries.start + query % count, out);
-            }
-            caches[first / group - keys.start].attend(
-                kernel,
-                &turned.chunks(head_size).collect::<Vec<_>>(),
-                |query| positions.start + token(query) + 1,
-                |query, mixed| {
-                    tile.row(token(query))[query % count * head_size..][..head_size]
-                        .copy_from_slice(mixed);
-                },
-            );
-        });
+        (tiles, caches)
     }
 }
 

@@ -1,10 +1,11 @@
 //! A mixture of experts. The tokens that chose an expert go through it as one batch.
 
 use tritpack_kernels::{Input, Matrix, floats};
-use tritpack_ternary::Architecture;
 
-use super::Batch;
-use super::products::{Epilogue, Job};
+use super::products::{Epilogue, Job, Workers};
+use super::weights::{Group, Vector};
+use crate::ranks::Ranks;
+use crate::steps::Mixture;
 
 /// A token's visit to an expert.
 #[derive(Clone, Copy)]
@@ -16,11 +17,13 @@ struct Visit {
 
 /// Memory that the mixture uses again from layer to layer.
 #[derive(Default)]
-pub(super) struct Routing {
+pub(super) struct Experts {
+    token_inputs: Vec<Input>,
     scores: Vec<f32>,
     /// Sorted by expert. The buffers below have a row for each.
     visits: Vec<Visit>,
-    inputs: Vec<Input>,
+    hidden: Vec<f32>,
+    hidden_inputs: Vec<Input>,
     outputs: Vec<f32>,
 }
 
@@ -33,65 +36,73 @@ fn choose(token: usize, scores: &[f32], used: usize) -> impl Iterator<Item = Vis
     experts.sort_unstable();
     let mut weights: Vec<f32> = experts.iter().map(|&expert| scores[expert]).collect();
     let total = floats::exponentials(&mut weights, 1.0);
-    experts.into_iter().zip(weights).map(move |(expert, w)| Visit {
-        expert,
-        token,
-        weight: w / total,
-    })
+    let visit =
+        move |(expert, weight): (usize, f32)| Visit { expert, token, weight: weight / total };
+    experts.into_iter().zip(weights).map(visit)
 }
 
-/// A job for each expert that is visited.
+/// A job for each expert that is visited. `inputs` has one for each visit.
 fn jobs<'a>(
     visits: &[Visit],
     inputs: &'a [&'a Input],
-    column: usize,
-    matrices: impl Fn(usize) -> (&'a Matrix, Option<&'a Matrix>),
+    group: &'a Group,
+    ranks: &Ranks,
 ) -> Vec<Job<'a>> {
-    let mut next_row = 0;
-    let job = |visits: &[Visit]| {
-        let (first_row, (matrix, up)) = (next_row, matrices(visits[0].expert));
-        next_row += visits.len();
-        Job { first_row, column, inputs: &inputs[first_row..next_row], matrix, up }
-    };
-    visits.chunk_by(|a, b| a.expert == b.expert).map(job).collect()
+    let column = ranks.share(group.height).start;
+    let mut first_row = 0;
+    let mut jobs = Vec::new();
+    for visits in visits.chunk_by(|a, b| a.expert == b.expert) {
+        let expert = visits[0].expert;
+        jobs.push(Job {
+            first_row,
+            column,
+            inputs: &inputs[first_row..][..visits.len()],
+            matrix: &group.parts[0][expert],
+            up: group.parts.get(1).map(|ups| &ups[expert]),
+        });
+        first_row += visits.len();
+    }
+    jobs
 }
 
-impl Batch {
-    pub(super) fn mix(
+impl Experts {
+    /// Adds what its experts say to each row of `residual`.
+    pub fn run(
         &mut self,
-        norm: &Vec<f32>,
-        router: &Matrix,
-        [gates, ups, downs]: &[Vec<Matrix>; 3],
+        workers: &mut Workers,
+        ranks: &Ranks,
+        step: &Mixture<Vector, Group>,
+        residual: &mut [f32],
     ) {
-        let Architecture { width, feed_forward, experts, multipliers, .. } = self.architecture;
-        let (workers, ranks) = (&mut self.workers, &self.ranks);
-        let Routing { scores, visits, inputs, outputs } = &mut self.routing;
+        let Self { token_inputs, scores, visits, hidden, hidden_inputs, outputs } = self;
+        let Mixture { spec, norm, router, gated, down, factor } = step;
+        let width = down.height;
 
-        // The experts of a tensor share its grid, so what suits the first suits them all.
-        let matrices = [router, &gates[0], &ups[0]];
-        let tokens =
-            workers.prepare(&mut self.inputs, self.residual.chunks(width), Some(norm), &matrices);
-        let routing = Job { first_row: 0, column: 0, inputs: &tokens, matrix: router, up: None };
-        workers.multiply(&[routing], Epilogue::Store(1.0), scores, gates.len());
-        let used = experts.map_or(1, |experts| experts.used);
+        let readers: Vec<&Matrix> = router.firsts().chain(gated.firsts()).collect();
+        let tokens = workers.prepare(token_inputs, residual.chunks(width), Some(norm), &readers);
+        let routing =
+            Job { first_row: 0, column: 0, inputs: &tokens, matrix: readers[0], up: None };
+        workers.multiply(&[routing], Epilogue::Store(1.0), scores, spec.routing.count);
         visits.clear();
-        visits.extend(scores.chunks(gates.len()).enumerate().flat_map(|(t, s)| choose(t, s, used)));
+        for (token, scores) in scores.chunks(spec.routing.count).enumerate() {
+            visits.extend(choose(token, scores, spec.routing.used));
+        }
         visits.sort_by_key(|visit| visit.expert);
 
         let visitors: Vec<&Input> = visits.iter().map(|visit| tokens[visit.token]).collect();
-        let column = ranks.share(feed_forward).start;
-        let gating = jobs(visits, &visitors, column, |expert| (&gates[expert], Some(&ups[expert])));
-        workers.multiply(&gating, Epilogue::Gate(self.gate), &mut self.hidden, feed_forward);
-        ranks.gather(&mut self.hidden, feed_forward, 1);
+        let gating = jobs(visits, &visitors, gated, ranks);
+        workers.multiply(&gating, Epilogue::Gate(spec.nonlinearity), hidden, spec.hidden);
+        ranks.gather(hidden, spec.hidden, 1);
 
-        let hidden = workers.prepare(inputs, self.hidden.chunks(feed_forward), None, &[&downs[0]]);
+        let readers: Vec<&Matrix> = down.firsts().collect();
+        let inputs = workers.prepare(hidden_inputs, hidden.chunks(spec.hidden), None, &readers);
+        let lowering = jobs(visits, &inputs, down, ranks);
+        workers.multiply(&lowering, Epilogue::Store(*factor), outputs, width);
         let own = ranks.share(width);
-        let lowering = jobs(visits, &hidden, own.start, |expert| (&downs[expert], None));
-        workers.multiply(&lowering, Epilogue::Store(multipliers.residual), outputs, width);
         for (visit, output) in visits.iter().zip(outputs.chunks(width)) {
-            let residual = &mut self.residual[visit.token * width..][own.clone()];
-            floats::add_scaled(residual, &output[own.clone()], visit.weight);
+            let sums = &mut residual[visit.token * width..][own.clone()];
+            floats::add_scaled(sums, &output[own.clone()], visit.weight);
         }
-        ranks.gather(&mut self.residual, width, 1);
+        ranks.gather(residual, width, 1);
     }
 }

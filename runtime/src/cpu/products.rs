@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 
-use tritpack_kernels::floats::{self, Gate};
-use tritpack_kernels::{Area, Input, Kernel, Matrix, PANEL, Pool, Products};
+use tritpack_kernels::{Area, Input, Kernel, Matrix, PANEL, Pool, Products, floats};
+use tritpack_ternary::Nonlinearity;
 
-/// The fewest rows worth a task, and the most whose products with a batch stay in the cache.
+/// The rows that a batch is multiplied with at a time, and the fewest that make a task. Their
+/// products with a full batch of 256 tokens take 64 kB, and so stay in the L2 cache.
 const STEP: usize = 4 * PANEL;
 
 /// One matrix times some tokens, and where in the output that goes.
@@ -26,7 +27,7 @@ pub(super) enum Epilogue {
     /// It is added to what is there, times a factor.
     Add(f32),
     /// It is activated and gates a second product.
-    Gate(Gate),
+    Gate(Nonlinearity),
 }
 
 pub(super) struct Workers {
@@ -45,7 +46,8 @@ impl Workers {
         norm: Option<&Vec<f32>>,
         matrices: &[&Matrix],
     ) -> Vec<&'a Input> {
-        let (rows, epsilon) = (rows.collect::<Vec<_>>(), self.epsilon);
+        let rows: Vec<&[f32]> = rows.collect();
+        let epsilon = self.epsilon;
         inputs.resize_with(rows.len().max(inputs.len()), Input::default);
         self.pool.for_each(&mut inputs[..rows.len()], |token, input| {
             let values = input.reset(rows[token].len());
@@ -62,7 +64,8 @@ impl Workers {
     pub fn multiply(&mut self, jobs: &[Job], epilogue: Epilogue, out: &mut Vec<f32>, width: usize) {
         thread_local!(static SCRATCH: RefCell<[Products; 2]> = RefCell::default());
         out.resize(jobs.last().map_or(0, |job| job.first_row + job.inputs.len()) * width, 0.0);
-        let (mut tiles, mut owners) = (Vec::new(), Vec::new());
+        let mut tiles = Vec::new();
+        let mut owners = Vec::new();
         let mut left: usize = jobs.iter().map(|job| job.matrix.rows()).sum();
         for job in jobs.iter().filter(|job| !job.inputs.is_empty()) {
             left -= job.matrix.rows();
@@ -75,26 +78,27 @@ impl Workers {
         }
         let kernel = self.kernel;
         self.pool.for_tiles(out, width, &tiles, |index, mut tile| {
-            let (job, Area { rows: tokens, columns }) = (owners[index], tile.area());
+            let job = owners[index];
+            let Area { rows: tokens, columns } = tile.area();
             let step = if tokens.len() == 1 { columns.len() } else { STEP };
             SCRATCH.with_borrow_mut(|[products, ups]| {
                 for start in (0..columns.len()).step_by(step) {
-                    let (part, first) =
-                        (start..columns.len().min(start + step), columns.start - job.column);
+                    let part = start..columns.len().min(start + step);
+                    let first = columns.start - job.column;
                     let rows = first + part.start..first + part.end;
                     job.matrix.multiply(kernel, rows.clone(), job.inputs, products);
                     if let Some(up) = job.up {
                         up.multiply(kernel, rows, job.inputs, ups);
                     }
                     for (input, token) in tokens.clone().enumerate() {
-                        let (out, products) =
-                            (&mut tile.row(token)[part.clone()], products.of(input));
+                        let out = &mut tile.row(token)[part.clone()];
+                        let products = products.of(input);
                         match epilogue {
                             Epilogue::Store(factor) => {
                                 out.iter_mut().zip(products).for_each(|(out, p)| *out = p * factor);
                             }
                             Epilogue::Add(factor) => floats::add_scaled(out, products, factor),
-                            Epilogue::Gate(gate) => gate.apply(products, ups.of(input), out),
+                            Epilogue::Gate(by) => floats::gate(by, products, ups.of(input), out),
                         }
                     }
                 }

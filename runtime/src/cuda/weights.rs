@@ -1,124 +1,88 @@
-//! Puts a model's weights on the device.
-//!
-//! Matrices that take the same input are packed as one, and only the graph knows which those are.
-//! So loading merely notes each tensor, and one walk of the graph with an [`Uploader`] packs them.
+//! Puts a model's weights on the device. Matrices that take the same input are packed as one.
 
-use std::ops::Range;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
 
 use tritpack_kernels::Layout;
 use tritpack_kernels::cuda::{self, Gpu, Matrix, Part, Stack};
-use tritpack_ternary::{Experts, Progress, Result, Role, Survey, Tensor};
+use tritpack_ternary::{Axis, Progress, Result, Slot, Survey, TensorId};
 
-use crate::backend::{Backend, Buffer, Mixture, Projection, Weights};
+use crate::backend::Tally;
+use crate::shard::Shard;
+use crate::steps::{Loader, Matrices};
 
 pub(super) type Vector = cuda::Buffer<f32>;
 
-pub(super) struct OnDevice {
-    pub gpu: Gpu,
-    pub vector_bytes: AtomicU64,
-}
+/// A head that is tied to the embedding shares its memory.
+pub(super) type Packed = Arc<Matrix>;
 
-/// A tensor of the graph. The first of those that are packed together holds them all.
-pub(super) struct Noted {
-    tensor: Tensor,
-    survey: Option<Survey>,
-    packed: OnceLock<Matrix>,
-}
-
-impl Noted {
-    pub fn new(tensor: &Tensor, survey: Option<&Survey>) -> Self {
-        Self { tensor: tensor.clone(), survey: survey.cloned(), packed: OnceLock::new() }
-    }
-
-    pub fn packed(&self) -> &Matrix {
-        self.packed.get().expect("the uploader has walked the graph")
-    }
-
-    fn part(&self) -> Part<'_> {
-        (&self.tensor, self.survey.as_ref())
-    }
-}
-
-impl Weights for OnDevice {
-    type Vector = Vector;
-    type Matrix = Noted;
-    type Stack = Noted;
-
-    fn vector(&self, values: Vec<f32>) -> Result<Vector> {
-        self.vector_bytes.fetch_add(size_of_val(&values[..]) as u64, Relaxed);
-        self.gpu.upload(&values)
-    }
-
-    /// There is one rank, so the rows are all of them.
-    fn matrix(&self, tensor: &Tensor, _: Range<usize>, survey: Option<&Survey>) -> Result<Noted> {
-        Ok(Noted::new(tensor, survey))
-    }
-
-    fn stack(&self, tensor: &Tensor, _: Range<usize>, survey: Option<&Survey>) -> Result<Noted> {
-        Ok(Noted::new(tensor, survey))
-    }
-}
-
-/// The layout of a tensor. The vocabulary's rows are looked up, which BITCOS does not allow.
-pub(super) fn layout_of(role: Role, wanted: Layout) -> Layout {
-    if role.is_vocabulary() { Layout::TwoBit } else { wanted }
-}
-
-pub(super) struct Uploader<'a> {
+pub(super) struct OnDevice<'a> {
     pub gpu: &'a Gpu,
+    pub shard: &'a Shard<'a>,
     pub layout: Layout,
-    pub experts: Option<Experts>,
     pub progress: &'a Progress,
-    pub bytes: u64,
-    pub bytes_per_token: u64,
+    pub tally: Tally,
 }
 
-impl Uploader<'_> {
-    fn pack(&mut self, first: &Noted, stack: Stack) -> Result<()> {
-        let role = first.tensor.role();
-        let matrix = Matrix::load(self.gpu, stack, layout_of(role, self.layout), self.progress)?;
-        let bytes = first.packed.get_or_init(|| matrix).bytes();
-        self.bytes += bytes;
-        self.bytes_per_token += match (role, self.experts) {
-            (Role::Experts, Some(Experts { count, used })) => bytes * used as u64 / count as u64,
-            _ => bytes,
+impl OnDevice<'_> {
+    /// The vocabulary's rows are looked up, which BITCOS does not allow.
+    fn layout_of(&self, id: TensorId) -> Layout {
+        if id.slot.rows() == Axis::Vocabulary { Layout::TwoBit } else { self.layout }
+    }
+
+    /// The least memory that the weights can take: their codes, without scales or padding.
+    pub fn least_bytes(&self) -> u64 {
+        let bytes = |id: TensorId| {
+            let tensor = self.shard.tensor(id);
+            let weights = tensor.shape.weights();
+            match (tensor.encoding(), self.layout_of(id)) {
+                (Some(encoding), _) => encoding.bytes(weights as usize) as u64,
+                (None, Layout::Bitcos) => {
+                    let survey = self.shard.part(id).survey.as_ref();
+                    (weights + survey.map_or(0, |survey| survey.counts.non_zero())) / 8
+                }
+                (None, _) => weights / 4,
+            }
         };
-        Ok(())
+        self.shard.architecture.tensors().into_iter().map(bytes).sum()
     }
 
-    pub fn pack_alone(&mut self, matrix: &Noted) -> Result<()> {
-        self.pack(matrix, Stack::Rows(&[matrix.part()]))
+    /// Loads an embedding that is not also the head, and so is in no step.
+    pub fn embedding(&self) -> Result<Packed> {
+        let id = TensorId::outer(Slot::Embedding);
+        let tensor = self.shard.tensor(id);
+        let survey = tensor.is_ternary().then(|| Survey::of(tensor, self.progress)).transpose()?;
+        let stack = Stack::Rows(&[(tensor, survey.as_ref())]);
+        Matrix::load(self.gpu, stack, self.layout_of(id), self.progress).map(Arc::new)
+    }
+
+    /// There is one rank, so its part of a tensor is all of it.
+    fn part(&self, id: TensorId) -> Part<'_> {
+        let part = self.shard.part(id);
+        (part.tensor, part.survey.as_ref())
     }
 }
 
-impl Backend<OnDevice> for Uploader<'_> {
-    fn project(
-        &mut self,
-        _: Buffer,
-        _: Option<&Vector>,
-        projection: Projection<'_, Noted>,
-    ) -> Result<()> {
-        match projection {
-            Projection::Qkv(all) => {
-                self.pack(&all[0], Stack::Rows(&all.each_ref().map(Noted::part)))
-            }
-            Projection::Gated([gate, up]) => {
-                self.pack(gate, Stack::Gated(&[gate.part(), up.part()]))
-            }
-            Projection::Residual(matrix) | Projection::Head(matrix) => self.pack_alone(matrix),
-        }
+impl Loader for OnDevice<'_> {
+    type Vector = Vector;
+    type Matrices = Packed;
+
+    fn vector(&self, id: TensorId) -> Result<Vector> {
+        let vector = self.gpu.upload(&self.shard.tensor(id).values()?)?;
+        self.tally.add(self.shard.architecture, id, vector.bytes());
+        Ok(vector)
     }
 
-    fn attend(&mut self, _: usize, _: Option<&[Vector; 2]>) -> Result<()> {
-        Ok(())
-    }
-
-    fn experts(&mut self, _: &Vector, mixture: &Mixture<OnDevice>) -> Result<()> {
-        let Mixture { router, experts: [gate, up, down] } = mixture;
-        self.pack_alone(router)?;
-        self.pack(gate, Stack::Gated(&[gate.part(), up.part()]))?;
-        self.pack_alone(down)
+    fn matrices(&self, matrices: &Matrices) -> Result<Packed> {
+        let first = matrices.ids()[0];
+        let load =
+            |stack: Stack| Matrix::load(self.gpu, stack, self.layout_of(first), self.progress);
+        let matrix = match matrices {
+            Matrices::Gated(ids) => load(Stack::Gated(&ids.map(|id| self.part(id))))?,
+            Matrices::Stacked(ids) => {
+                load(Stack::Rows(&ids.iter().map(|&id| self.part(id)).collect::<Vec<_>>()))?
+            }
+        };
+        self.tally.add(self.shard.architecture, first, matrix.bytes());
+        Ok(Arc::new(matrix))
     }
 }

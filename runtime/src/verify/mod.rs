@@ -19,7 +19,7 @@ use tritpack_ternary::{Change, Error, ErrorKind, Model, Progress, Result, Warnin
 
 pub use self::report::{Check, Loss, Status, Verification};
 use self::report::{Finding, failed, passed, skipped};
-use crate::decoder::fingerprint;
+use crate::engine::fingerprint;
 
 use crate::{Settings, Tokenizer};
 

@@ -29,20 +29,13 @@ pub(super) fn hyperparameters(file: &Model, source: &Model) -> Finding {
     let records_activations = |model: &Model| {
         model.metadata.as_ref().is_none_or(|keys| keys.value("tritpack.activations").is_some())
     };
+    let ordered = source.in_gguf_order();
+    let b = ordered.architecture().unwrap_or(b);
     let differences = [
-        differs("the architecture, and so the activation,", a.family.name(), b.family.name()),
-        differs("the layer count", a.layers, b.layers),
+        differs("the architecture, and so the activation,", a.family.name, b.family.name),
         differs("the context length", a.context, b.context),
-        differs("the width", a.width, b.width),
-        differs("the feed-forward width", a.feed_forward, b.feed_forward),
-        differs("the head count", a.heads, b.heads),
-        differs("the KV head count", a.kv_heads, b.kv_heads),
-        differs("the head size", a.head_size, b.head_size),
-        differs("the vocabulary size", a.vocabulary, b.vocabulary),
         differs("the norm's epsilon", a.norm_epsilon, b.norm_epsilon),
-        differs("the rope base", a.rope_base, b.rope_base),
-        differs("the rope scaling", a.rope_scaling, b.rope_scaling),
-        differs("the mixture", a.experts, b.experts),
+        lists_differ("layer", &a.layers, &b.layers),
         differs("the architecture", a, b),
         differs("the activation scale", file.activations.name(), source.activations.name())
             .filter(|_| records_activations(file) && records_activations(source)),

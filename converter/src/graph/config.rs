@@ -1,0 +1,83 @@
+//! The hyperparameters in `config.json`.
+
+use tritpack_ternary::{
+    Family, Hyperparameters, LayerParameters, Multipliers, Pairing, Result, Rope, RopeScaling,
+    Routing, Tensor, Warning, limits,
+};
+
+use super::{class, keys, rope, windows};
+use crate::json::Node;
+
+/// What a config says of the function that its model computes.
+pub(crate) struct Graph {
+    pub(super) family: &'static Family,
+    pub(super) parameters: Hyperparameters,
+    /// The tensors that the rope settings become.
+    pub(super) rope_divisors: Vec<Tensor>,
+}
+
+impl Graph {
+    pub(crate) fn read(config: Node, warnings: &mut Vec<Warning>) -> Result<Self> {
+        let class = class::of(config)?;
+        let family = class::family(class, config)?;
+        keys::review(config, family, warnings)?;
+
+        let count = |key| config.at(key).require::<usize>();
+        let width = count("hidden_size")?;
+        let heads = count("num_attention_heads")?;
+        let kv_heads = config.at("num_key_value_heads").get_or(heads)?;
+        let layers = limits::LAYERS.check(count("num_hidden_layers")? as u64)?;
+        let context = config.at("max_position_embeddings").get_or(class.context)?;
+        let routing = family.has_experts.then(|| routing(config)).transpose()?;
+        let hidden =
+            count(if family.has_experts { "moe_intermediate_size" } else { "intermediate_size" })?;
+        let windows = windows::read(config, class.windows, layers, context)?;
+        let layer = |window| LayerParameters { heads, kv_heads, hidden, window, routing };
+        let usual_head_size = class.head_size.unwrap_or(width / heads.max(1));
+        let mut parameters = Hyperparameters {
+            context,
+            width,
+            vocabulary: count("vocab_size")?,
+            head_size: config.at("head_dim").get_or(usual_head_size)?,
+            norm_epsilon: config.at("rms_norm_eps").get_or(class.norm_epsilon)? as f32,
+            rope: Rope {
+                pairing: Pairing::Halves,
+                base: rope::base(config).get_or(class.rope_base)? as f32,
+                scaling: RopeScaling::None,
+                has_divisors: false,
+            },
+            multipliers: match family.has_multipliers {
+                true => multipliers(config, width, layers)?,
+                false => Multipliers::ONE,
+            },
+            tied: class::ties_head(config)?,
+            layers: windows.into_iter().map(layer).collect(),
+        };
+        // The scaling is computed from the other settings, so those must be sound first.
+        parameters.validate()?;
+        let (scaling, rope_divisors) = rope::scaling(config, &parameters)?;
+        parameters.rope.scaling = scaling;
+        parameters.rope.has_divisors = !parameters.rope.is_long() && !rope_divisors.is_empty();
+        Ok(Self { family, parameters, rope_divisors })
+    }
+}
+
+fn routing(config: Node) -> Result<Routing> {
+    let renormalizes = config.at("norm_topk_prob");
+    if !renormalizes.get_or(false)? {
+        return Err(renormalizes.unsupported("unsupported_setting"));
+    }
+    Ok(Routing {
+        count: config.at("num_experts").or(config.at("num_local_experts")).require()?,
+        used: config.at("num_experts_per_tok").require()?,
+    })
+}
+
+fn multipliers(config: Node, width: usize, layers: usize) -> Result<Multipliers> {
+    let number = |key| config.at(key).get_or(1.0);
+    Ok(Multipliers {
+        embedding: number("scale_emb")? as f32,
+        residual: (number("scale_depth")? / (layers as f64).sqrt()) as f32,
+        logit_divisor: (width as f64 / number("dim_model_base")?) as f32,
+    })
+}

@@ -1,0 +1,114 @@
+//! What lives shorter than the weights: a sequence lasts for a text, and a batch for one pass.
+
+use std::any::Any;
+use std::ops::Range;
+
+/// One text's place in a model: its KV cache, and how much of that is filled.
+pub struct Sequence {
+    pub(crate) position: usize,
+    pub(crate) capacity: usize,
+    pub(crate) state: State,
+}
+
+/// What a back end keeps for a sequence, in a type of its own.
+pub(crate) struct State {
+    pub memory: Box<dyn Any + Send>,
+    pub bytes: u64,
+}
+
+impl Sequence {
+    /// The tokens that it has taken.
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    /// The memory that it takes when it is full, on this rank.
+    pub fn bytes(&self) -> u64 {
+        self.state.bytes
+    }
+
+    pub(crate) fn memory<T: Any>(&mut self) -> &mut T {
+        self.state.memory.downcast_mut().expect("a sequence stays with the engine that made it")
+    }
+}
+
+/// The tokens whose logits are wanted, among those that a sequence takes in one pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wanted {
+    /// None: they only fill the cache.
+    None,
+    /// The last, to pick the next token by.
+    Last,
+    /// All.
+    All,
+}
+
+/// The next tokens of one sequence.
+pub(crate) struct Entry<'a> {
+    pub sequence: &'a mut Sequence,
+    /// Where they are among the tokens of the batch.
+    pub rows: Range<usize>,
+    wanted: Wanted,
+}
+
+impl Entry<'_> {
+    /// Where they are in their text.
+    pub fn positions(&self) -> Range<usize> {
+        self.sequence.position..self.sequence.position + self.rows.len()
+    }
+}
+
+/// The tokens of one pass, which continue one sequence or several.
+///
+/// On a CPU, a sequence's logits do not depend on what else is in its batch.
+#[derive(Default)]
+pub struct Batch<'a> {
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) entries: Vec<Entry<'a>>,
+}
+
+impl<'a> Batch<'a> {
+    /// The next `tokens` of just one sequence.
+    pub fn of(sequence: &'a mut Sequence, tokens: &[u32], wanted: Wanted) -> Self {
+        let mut batch = Self::default();
+        batch.push(sequence, tokens, wanted);
+        batch
+    }
+
+    /// Adds the next `tokens` of a sequence. There must be some, and room for them.
+    pub fn push(&mut self, sequence: &'a mut Sequence, tokens: &[u32], wanted: Wanted) {
+        assert!(!tokens.is_empty(), "a sequence in a batch has tokens");
+        assert!(sequence.position + tokens.len() <= sequence.capacity, "the sequence is full");
+        let rows = self.tokens.len()..self.tokens.len() + tokens.len();
+        self.tokens.extend(tokens);
+        self.entries.push(Entry { sequence, rows, wanted });
+    }
+
+    /// The rows whose logits are wanted, in order.
+    pub(crate) fn wanted_rows(&self) -> impl Iterator<Item = usize> {
+        self.entries.iter().flat_map(|entry| match entry.wanted {
+            Wanted::None => 0..0,
+            Wanted::Last => entry.rows.end - 1..entry.rows.end,
+            Wanted::All => entry.rows.clone(),
+        })
+    }
+
+    /// Counts the tokens as taken by their sequences.
+    pub(crate) fn finish(self) {
+        for entry in self.entries {
+            entry.sequence.position += entry.rows.len();
+        }
+    }
+}
+
+/// Keeps only the rows of `values` that `kept` lists, in rising order.
+pub(crate) fn keep_rows(values: &mut Vec<f32>, width: usize, kept: impl Iterator<Item = usize>) {
+    let mut count = 0;
+    for row in kept {
+        if row != count {
+            values.copy_within(row * width..(row + 1) * width, count * width);
+        }
+        count += 1;
+    }
+    values.truncate(count * width);
+}

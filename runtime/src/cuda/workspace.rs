@@ -1,0 +1,172 @@
+//! The activations of the batch in flight, on the device, and the steps that work on them.
+
+use std::ops::Range;
+
+use tritpack_kernels::cuda::{
+    self, Attention, Experts, Gpu, Heads, Input, KvCache, Matrix, Routing, Stretch,
+};
+use tritpack_ternary::{Activations, Architecture, Layer, Result};
+
+use super::weights::{Packed, Vector};
+use crate::backend::{cache_overflow, check_finite};
+use crate::batch::{Batch, keep_rows};
+use crate::rope::Frequencies;
+use crate::steps::{Attend, Buffer, Finish, Mixture, Projection};
+
+/// What a sequence keeps between passes.
+pub(super) struct Caches {
+    layers: Vec<Option<KvCache>>,
+    /// For each rotation of the program, its frequencies and its magnitude.
+    rotations: Vec<(Vector, f32)>,
+    pub bytes: u64,
+}
+
+impl Caches {
+    pub fn new(
+        gpu: &Gpu,
+        architecture: &Architecture,
+        capacity: usize,
+        frequencies: &[Frequencies],
+    ) -> Result<Self> {
+        let sizes = architecture.attentions().map(|spec| KvCache::bytes(spec, capacity));
+        let bytes = sizes.fold(0, u64::saturating_add);
+        gpu.require(format_args!("the KV cache for {capacity} tokens"), bytes)?;
+        let cache = |layer: &Layer| {
+            layer.attention().map(|spec| KvCache::new(gpu, spec, capacity)).transpose()
+        };
+        let upload = |rope: &Frequencies| Ok((gpu.upload(&rope.of_pairs)?, rope.magnitude));
+        Ok(Self {
+            layers: architecture.layers.iter().map(cache).collect::<Result<_>>()?,
+            rotations: frequencies.iter().map(upload).collect::<Result<_>>()?,
+            bytes,
+        })
+    }
+}
+
+/// Memory that every pass uses again. Each buffer has a row for each token.
+pub(super) struct Workspace {
+    tokens: cuda::Batch,
+    products: cuda::Workspace,
+    attention: Attention,
+    routing: Routing,
+    residual: Vector,
+    projected: Vector,
+    mixed: Vector,
+    hidden: Vector,
+    logits: Vector,
+    logits_on_host: Vec<f32>,
+}
+
+/// From the first row whose logits are wanted to the last. One product serves all of these.
+fn wanted_span(batch: &Batch) -> Range<usize> {
+    match (batch.wanted_rows().next(), batch.wanted_rows().last()) {
+        (Some(first), Some(last)) => first..last + 1,
+        _ => 0..0,
+    }
+}
+
+impl Workspace {
+    pub fn new(gpu: &Gpu, activations: Activations, epsilon: f32) -> Self {
+        Self {
+            tokens: cuda::Batch::new(gpu),
+            products: cuda::Workspace::new(gpu, activations, epsilon),
+            attention: Attention::new(gpu, epsilon),
+            routing: Routing::new(gpu),
+            residual: gpu.buffer(),
+            projected: gpu.buffer(),
+            mixed: gpu.buffer(),
+            hidden: gpu.buffer(),
+            logits: gpu.buffer(),
+            logits_on_host: Vec::new(),
+        }
+    }
+
+    pub fn embed(&mut self, embedding: &Matrix, factor: f32, batch: &Batch) -> Result<()> {
+        let stretches = batch
+            .entries
+            .iter()
+            .map(|entry| Stretch { rows: entry.rows.clone(), position: entry.sequence.position() });
+        self.tokens.begin(&batch.tokens, stretches.collect())?;
+        self.tokens.embed(embedding, factor, &mut self.residual)
+    }
+
+    pub fn project(&mut self, step: &Projection<Vector, Packed>, batch: &Batch) -> Result<()> {
+        let Self { residual, projected, mixed, hidden, logits, .. } = self;
+        let (values, finish, out) = match (step.input, step.finish) {
+            (Buffer::Residual, Finish::Mix) => (residual, cuda::Finish::Store(1.0), projected),
+            (Buffer::Residual, Finish::Gate(by)) => (residual, cuda::Finish::Gate(by), hidden),
+            (Buffer::Residual, Finish::Logits(by)) => (residual, cuda::Finish::Store(by), logits),
+            (Buffer::Mixed, Finish::Add(by)) => (mixed, cuda::Finish::Add(by), residual),
+            (Buffer::Hidden, Finish::Add(by)) => (hidden, cuda::Finish::Add(by), residual),
+            (input, finish) => unreachable!("no step takes {input:?} to {finish:?}"),
+        };
+        let tokens = match step.finish {
+            Finish::Logits(_) => wanted_span(batch),
+            _ => 0..batch.tokens.len(),
+        };
+        if tokens.is_empty() {
+            return Ok(());
+        }
+        let input = Input { values, tokens, norm: step.norm.as_ref() };
+        self.products.project(&step.matrices, input, finish, out)
+    }
+
+    pub fn attend(&mut self, step: &Attend<Vector>, batch: &mut Batch) -> Result<()> {
+        for (stretch, entry) in batch.entries.iter_mut().enumerate() {
+            let caches = entry.sequence.memory::<Caches>();
+            let (frequencies, magnitude) = &caches.rotations[step.rotation];
+            let heads = Heads {
+                layer: step.layer,
+                spec: &step.spec,
+                biases: step.biases.as_ref(),
+                norms: step.head_norms.as_ref(),
+                frequencies,
+                magnitude: *magnitude,
+                cache: caches.layers[step.layer].as_ref().expect("the layer has attention"),
+            };
+            self.attention.attend(
+                &heads,
+                &self.tokens,
+                stretch,
+                &self.projected,
+                &mut self.mixed,
+            )?;
+        }
+        Ok(())
+    }
+
+    pub fn mix_experts(&mut self, step: &Mixture<Vector, Packed>) -> Result<()> {
+        let experts = Experts {
+            norm: &step.norm,
+            router: &step.router,
+            gated: &step.gated,
+            down: &step.down,
+            used: step.spec.routing.used,
+            gate: step.spec.nonlinearity,
+            factor: step.factor,
+        };
+        self.routing.mix(&mut self.products, &experts, self.tokens.tokens(), &mut self.residual)
+    }
+
+    pub fn logits(&mut self, batch: &Batch, vocabulary: usize) -> Result<&[f32]> {
+        check_caches(self.tokens.finish()?.overflow)?;
+        let span = wanted_span(batch);
+        let logits = &mut self.logits_on_host;
+        logits.resize(span.len() * vocabulary, 0.0);
+        self.logits.read(logits)?;
+        keep_rows(logits, vocabulary, batch.wanted_rows().map(|row| row - span.start));
+        Ok(logits)
+    }
+
+    pub fn likeliest(&mut self, vocabulary: usize) -> Result<u32> {
+        self.tokens.find_likeliest(&self.logits, vocabulary);
+        let outcome = self.tokens.finish()?;
+        check_caches(outcome.overflow)?;
+        check_finite(&[outcome.logit])?;
+        Ok(outcome.likeliest)
+    }
+}
+
+fn check_caches(overflow: Option<usize>) -> Result<()> {
+    overflow.map_or(Ok(()), |layer| Err(cache_overflow(layer)))
+}

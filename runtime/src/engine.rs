@@ -1,0 +1,134 @@
+//! A model's weights on a device. They are loaded once, and serve any number of sequences.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use tritpack_ternary::{Architecture, Error, Model, Progress, Result};
+
+use crate::backend::{Backend, Footprint, check_finite};
+use crate::batch::{Batch, Sequence, Wanted};
+use crate::cpu::Cpu;
+use crate::cuda::Cuda;
+use crate::rope::Frequencies;
+use crate::settings::{Device, Settings};
+use crate::steps::Program;
+
+/// A loaded model, which takes batches.
+pub struct Engine {
+    model: Model,
+    architecture: Architecture,
+    program: Program,
+    backend: Box<dyn Backend>,
+}
+
+impl Engine {
+    /// Loads this rank's share of `model`.
+    pub fn load(model: &Model, settings: &Settings, progress: &Progress) -> Result<Self> {
+        let mut model = model.in_gguf_order();
+        model.activations = settings.activations.unwrap_or(model.activations);
+        let architecture = model.architecture()?.clone();
+        let ranks = &settings.ranks;
+        if ranks.count() > 1 {
+            if settings.device == Device::Cuda {
+                let message =
+                    format!("--device cuda cannot yet be spread over {} ranks", ranks.count());
+                return Err(Error::usage(message, "run it as one process, or use --device cpu"));
+            }
+            ranks.agree("model digest", fingerprint(&model)?)?;
+            ranks.agree("activation scale", model.activations.name())?;
+        }
+        let program = Program::lower(&architecture);
+        let backend: Box<dyn Backend> = match settings.device {
+            Device::Cpu => Box::new(Cpu::load(&model, &program, settings, progress)?),
+            Device::Cuda => Box::new(Cuda::load(&model, &program, settings, progress)?),
+        };
+        Ok(Self { model, architecture, program, backend })
+    }
+
+    /// The model's layers and sizes.
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    /// What the weights cost as loaded.
+    pub fn footprint(&self) -> &Footprint {
+        self.backend.footprint()
+    }
+
+    /// The most tokens that a batch may have.
+    pub fn batch_size(&self) -> usize {
+        self.backend.batch_size()
+    }
+
+    /// Makes room for a new text of up to `capacity` tokens.
+    pub fn sequence(&self, capacity: usize) -> Result<Sequence> {
+        check_length(capacity, self.architecture.context)?;
+        let frequencies = |rotation| Frequencies::new(&self.model, rotation, capacity);
+        let frequencies = self.program.rotations.iter().map(frequencies).collect::<Result<_>>()?;
+        let state = self.backend.new_state(capacity, frequencies)?;
+        Ok(Sequence { position: 0, capacity, state })
+    }
+
+    /// Takes a batch, and returns the wanted logits row by row. If this fails, the sequences are
+    /// where they were.
+    pub fn forward(&mut self, mut batch: Batch) -> Result<&[f32]> {
+        self.run(&mut batch)?;
+        let logits = self.backend.logits(&batch)?;
+        check_finite(logits)?;
+        batch.finish();
+        Ok(logits)
+    }
+
+    /// Takes more tokens of one sequence, and returns the first of the likeliest next ones. That
+    /// spares moving a vocabulary of logits off the device, or between ranks.
+    pub fn likeliest(&mut self, sequence: &mut Sequence, tokens: &[u32]) -> Result<u32> {
+        let mut batch = Batch::of(sequence, tokens, Wanted::Last);
+        self.run(&mut batch)?;
+        let token = self.backend.likeliest()?;
+        batch.finish();
+        Ok(token)
+    }
+
+    fn run(&mut self, batch: &mut Batch) -> Result<()> {
+        self.check(batch)?;
+        self.backend.run(0..self.program.steps.len(), batch)
+    }
+
+    fn check(&self, batch: &Batch) -> Result<()> {
+        assert!((1..=self.batch_size()).contains(&batch.tokens.len()), "the batch has a bad size");
+        let vocabulary = self.architecture.vocabulary;
+        match batch.tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(token) => {
+                let message = format!("token {token} is not among the model's {vocabulary}");
+                Err(Error::usage(message, "use the ids of this model's own tokenizer"))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Refuses a text that the model has no room for, or that gives it nothing to go on.
+pub fn check_length(tokens: usize, context: usize) -> Result<()> {
+    if tokens == 0 {
+        return Err(Error::refused("empty_text", "the text has no tokens", "give some text"));
+    }
+    if tokens > context {
+        let message = format!("{tokens} tokens do not fit the model's context of {context}");
+        return Err(Error::refused("context_exceeded", message, "use a shorter text"));
+    }
+    Ok(())
+}
+
+/// Tells models apart without reading them: by their settings and vocabulary, the digests that
+/// their file records, and a row of every tensor.
+pub(crate) fn fingerprint(model: &Model) -> Result<String> {
+    let mut hasher = DefaultHasher::new();
+    let digests = model.metadata.as_ref().and_then(|keys| keys.value("tritpack.digest.xxh3"));
+    format!("{:?} {digests:?} {}", model.architecture, model.file_bytes).hash(&mut hasher);
+    model.vocabulary().ok().map(|vocabulary| &vocabulary.tokens).hash(&mut hasher);
+    for tensor in &model.tensors {
+        let mut row = vec![0.0_f32; tensor.shape.columns()];
+        tensor.read_values(0..1, &mut row)?;
+        (&tensor.name, bytemuck::cast_slice::<_, u8>(&row)).hash(&mut hasher);
+    }
+    Ok(format!("{:016x}", hasher.finish()))
+}

@@ -1,0 +1,52 @@
+//! Llama, and everything with its shape.
+
+use super::{Class, Family, Windows};
+use crate::{
+    Activations, Attention, FeedForward, Hyperparameters, Layer, LayerParameters, Mixer, Network,
+    Nonlinearity, Pairing, Result,
+};
+
+const CLASS: Class = Class {
+    stem: "Llama",
+    model_type: "llama",
+    nonlinearity: Nonlinearity::Silu,
+    norm_epsilon: 1e-6,
+    rope_base: 1e4,
+    context: 2048,
+    head_size: None,
+    tied: false,
+    windows: Windows::Never,
+    has_masters: false,
+};
+
+pub(super) static LLAMA: Family = Family {
+    name: "llama",
+    aliases: &[],
+    classes: &[
+        CLASS,
+        Class { stem: "LLaMA", ..CLASS },
+        Class { stem: "MobileLLM", model_type: "mobilellm", ..CLASS },
+    ],
+    nonlinearity: Nonlinearity::Silu,
+    gguf_pairing: Pairing::Adjacent,
+    activations: Activations::Group128,
+    has_experts: false,
+    has_multipliers: false,
+    layer,
+};
+
+pub(super) fn layer(model: &Hyperparameters, layer: &LayerParameters) -> Result<Layer> {
+    let attention = Attention {
+        heads: layer.heads,
+        kv_heads: layer.kv_heads,
+        head_size: model.head_size,
+        rope: model.rope,
+        window: layer.window,
+        biases: false,
+        head_norms: false,
+        sub_norm: false,
+    };
+    let network =
+        Network { hidden: layer.hidden, nonlinearity: Nonlinearity::Silu, sub_norm: false };
+    Ok(Layer { mixer: Mixer::Attention(attention), feed_forward: FeedForward::Dense(network) })
+}

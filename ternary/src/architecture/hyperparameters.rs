@@ -1,0 +1,130 @@
+//! A model's settings in the one form that `config.json` and a GGUF's keys both come to.
+
+use super::{Rope, RopeScaling};
+use crate::{Error, Result, limits};
+
+/// The settings that a [`Family`](super::Family) makes its layers from.
+#[derive(Clone, Debug)]
+pub struct Hyperparameters {
+    /// The most tokens that the model takes.
+    pub context: usize,
+    /// The width of the residual stream.
+    pub width: usize,
+    /// Rows in the embedding.
+    pub vocabulary: usize,
+    /// The size of an attention head.
+    pub head_size: usize,
+    /// What RMS norms add to the mean square.
+    pub norm_epsilon: f32,
+    /// How queries and keys are rotated.
+    pub rope: Rope,
+    /// Constant factors.
+    pub multipliers: Multipliers,
+    /// Whether the embedding also serves as the head.
+    pub tied: bool,
+    /// The settings that a file may give for each layer apart.
+    pub layers: Vec<LayerParameters>,
+}
+
+/// The settings of one layer.
+#[derive(Clone, Copy, Debug)]
+pub struct LayerParameters {
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// The hidden width of the feed-forward network, or of each expert.
+    pub hidden: usize,
+    /// The most tokens that one sees, if that is fewer than the context.
+    pub window: Option<usize>,
+    /// The experts, in a family that has them.
+    pub routing: Option<Routing>,
+}
+
+/// How tokens are sent to experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Routing {
+    /// Experts in the layer.
+    pub count: usize,
+    /// Experts that a token goes through.
+    pub used: usize,
+}
+
+/// MiniCPM's constants.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Multipliers {
+    /// Multiplies the embedding.
+    pub embedding: f32,
+    /// Multiplies what each part of a layer adds to the residual stream.
+    pub residual: f32,
+    /// Divides the logits.
+    pub logit_divisor: f32,
+}
+
+impl Multipliers {
+    /// Those of a family that has none.
+    pub const ONE: Self = Self { embedding: 1.0, residual: 1.0, logit_divisor: 1.0 };
+}
+
+fn check_positive(settings: &[(&str, f32)]) -> Result<()> {
+    match settings.iter().find(|(_, value)| !(value.is_finite() && *value > 0.0)) {
+        Some((name, value)) => {
+            Err(Error::inconsistent(format!("{name} is {value}, but must be above zero")))
+        }
+        None => Ok(()),
+    }
+}
+
+impl Hyperparameters {
+    /// Refuses values that describe no model.
+    pub fn validate(&self) -> Result<()> {
+        limits::LAYERS.check(self.layers.len() as u64)?;
+        limits::TOKENS.check(self.vocabulary as u64)?;
+        self.layers.iter().try_for_each(|layer| layer.validate(self.head_size))?;
+        let Multipliers { embedding, residual, logit_divisor } = self.multipliers;
+        let (stretch, original_context) = match self.rope.scaling {
+            RopeScaling::None => (1.0, 1),
+            RopeScaling::Linear(factor) => (factor, 1),
+            RopeScaling::Yarn { factor, original_context } => (factor, original_context),
+            RopeScaling::Long { magnitude, original_context } => (magnitude, original_context),
+        };
+        check_positive(&[
+            ("the layer count", self.layers.len() as f32),
+            ("the context length", self.context.min(original_context) as f32),
+            ("the width", self.width as f32),
+            ("the head size", self.head_size as f32),
+            ("the vocabulary size", self.vocabulary as f32),
+            ("the norm's epsilon", self.norm_epsilon),
+            ("the rope base", self.rope.base),
+            ("the rope scaling factor", stretch),
+            ("a MiniCPM multiplier", embedding * residual * logit_divisor),
+        ])?;
+        if !self.head_size.is_multiple_of(2) {
+            let message = format!("rope cannot pair the {} rows of a head", self.head_size);
+            return Err(Error::inconsistent(message));
+        }
+        Ok(())
+    }
+}
+
+impl LayerParameters {
+    fn validate(&self, head_size: usize) -> Result<()> {
+        let Self { heads, kv_heads, hidden, window, routing } = *self;
+        limits::COLUMNS.check((heads as u64).saturating_mul(head_size as u64))?;
+        check_positive(&[
+            ("the feed-forward width", hidden as f32),
+            ("the head count", heads.min(kv_heads) as f32),
+            ("the sliding window", window.unwrap_or(1) as f32),
+        ])?;
+        if !heads.is_multiple_of(kv_heads) {
+            let message = format!("{heads} heads cannot share {kv_heads} KV heads");
+            return Err(Error::inconsistent(message));
+        }
+        match routing {
+            Some(Routing { count, used }) if !(1..=count).contains(&used) => {
+                Err(Error::inconsistent(format!("a token cannot use {used} of {count} experts")))
+            }
+            _ => Ok(()),
+        }
+    }
+}

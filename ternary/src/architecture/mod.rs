@@ -1,0 +1,176 @@
+//! The function that a model computes, described once.
+//!
+//! A `config.json` and a GGUF's keys both give [`Hyperparameters`]. A [`Family`] turns those into
+//! a spec for each [`Layer`], and the tensor table says which tensors the specs call for. Nothing
+//! that computes asks which family a model is of: it reads the specs.
+
+mod family;
+mod hyperparameters;
+mod layer;
+mod table;
+
+use std::collections::HashMap;
+
+pub use family::{Class, Family, Windows};
+pub use hyperparameters::{Hyperparameters, LayerParameters, Multipliers, Routing};
+pub use layer::{
+    Attention, Experts, FeedForward, Layer, Mixer, Network, Nonlinearity, Pairing, Rope,
+    RopeScaling,
+};
+pub use table::{Axis, Slot, TensorId};
+
+use crate::{Error, Result, Tensor, views};
+
+/// A decoder, layer by layer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Architecture {
+    /// Gives the graph its name in files and reports.
+    pub family: &'static Family,
+    /// The most tokens that the model takes.
+    pub context: usize,
+    /// The width of the residual stream.
+    pub width: usize,
+    /// Rows in the embedding.
+    pub vocabulary: usize,
+    /// What RMS norms add to the mean square.
+    pub norm_epsilon: f32,
+    /// Constant factors.
+    pub multipliers: Multipliers,
+    /// Whether the embedding also serves as the head.
+    pub tied: bool,
+    /// The layers, in order. There is at least one.
+    pub layers: Vec<Layer>,
+}
+
+impl Architecture {
+    /// The model of `family` with these settings, unless they describe none.
+    pub fn new(family: &'static Family, parameters: &Hyperparameters) -> Result<Self> {
+        parameters.validate()?;
+        let layers = parameters.layers.iter().map(|layer| (family.layer)(parameters, layer));
+        Ok(Self {
+            family,
+            context: parameters.context,
+            width: parameters.width,
+            vocabulary: parameters.vocabulary,
+            norm_epsilon: parameters.norm_epsilon,
+            multipliers: parameters.multipliers,
+            tied: parameters.tied,
+            layers: layers.collect::<Result<_>>()?,
+        })
+    }
+
+    /// The attention of each layer that has some.
+    pub fn attentions(&self) -> impl Iterator<Item = &Attention> + Clone {
+        self.layers.iter().filter_map(Layer::attention)
+    }
+
+    /// The tensor that gives the logits.
+    pub fn head(&self) -> TensorId {
+        TensorId::outer(if self.tied { Slot::Embedding } else { Slot::Head })
+    }
+
+    /// Every tensor that the model needs, in the order that a file has them.
+    pub fn tensors(&self) -> Vec<TensorId> {
+        let has_long_rope = self.attentions().any(|attention| attention.rope.is_long());
+        let has_divisors = self.attentions().any(|attention| attention.rope.has_divisors);
+        let mut tensors = vec![TensorId::outer(Slot::Embedding)];
+        if has_long_rope {
+            tensors.extend([Slot::LongDivisors, Slot::ShortDivisors].map(TensorId::outer));
+        }
+        for (index, layer) in self.layers.iter().enumerate() {
+            tensors.extend(table::slots(layer).into_iter().map(|slot| slot.in_layer(index)));
+        }
+        tensors.push(TensorId::outer(Slot::OutputNorm));
+        if has_divisors {
+            tensors.push(TensorId::outer(Slot::RopeDivisors));
+        }
+        if !self.tied {
+            tensors.push(TensorId::outer(Slot::Head));
+        }
+        tensors
+    }
+
+    /// The dimensions of one of [`Self::tensors`], outermost first.
+    pub fn dimensions(&self, id: TensorId) -> Vec<usize> {
+        id.slot.axes().iter().map(|&axis| self.length(axis, id)).collect()
+    }
+
+    /// The attention that a tensor belongs to. Rope's divisors serve every layer alike.
+    pub fn attention_of(&self, id: TensorId) -> &Attention {
+        let attention = match id.layer {
+            Some(layer) => self.layers[layer].attention(),
+            None => self.attentions().next(),
+        };
+        attention.expect("only attention calls for this tensor")
+    }
+
+    fn length(&self, axis: Axis, id: TensorId) -> usize {
+        let attention = || self.attention_of(id);
+        let feed_forward = || &self.layers[id.layer.expect("it is in a layer")].feed_forward;
+        match axis {
+            Axis::Width => self.width,
+            Axis::Vocabulary => self.vocabulary,
+            Axis::Queries | Axis::Attended => attention().heads * attention().head_size,
+            Axis::Keys | Axis::Values => attention().kv_heads * attention().head_size,
+            Axis::OneHead => attention().head_size,
+            Axis::RopePairs => attention().head_size / 2,
+            Axis::Hidden => feed_forward().hidden(),
+            Axis::Experts => feed_forward().routing().map_or(1, |routing| routing.count),
+        }
+    }
+
+    /// Checks that `tensors` are just those that the model needs, and gives the place of each of
+    /// [`Self::tensors`] among them.
+    pub fn arrange(&self, tensors: &[Tensor]) -> Result<Vec<usize>> {
+        let mut places: HashMap<&str, usize> =
+            tensors.iter().enumerate().map(|(place, t)| (t.name.as_str(), place)).collect();
+        let mut order = Vec::new();
+        for id in self.tensors() {
+            let name = id.to_string();
+            let Some(place) = places.remove(name.as_str()) else {
+                let message = "the model's settings call for it, but it is missing";
+                return Err(Error::inconsistent(message).in_tensor(&name));
+            };
+            let found = tensors[place].shape.dimensions();
+            let wanted = self.dimensions(id);
+            if found != wanted {
+                let message = format!("its shape is {found:?}, but the settings say {wanted:?}");
+                return Err(Error::inconsistent(message).in_tensor(&name));
+            }
+            order.push(place);
+        }
+        if let Some(&extra) = places.values().min() {
+            let family = self.family.name;
+            let layers = self.layers.len();
+            let message = format!("a `{family}` model of {layers} layers has no use for it");
+            return Err(Error::inconsistent(message).in_tensor(&tensors[extra].name));
+        }
+        Ok(order)
+    }
+
+    /// Puts `tensors`, and the specs that say what their order means, in the order of a GGUF.
+    ///
+    /// Whatever runs along a rotated axis moves, be it a matrix, a bias or a norm.
+    pub(crate) fn reorder_for_gguf(&mut self, tensors: &mut [Tensor]) {
+        let wanted = self.family.gguf_pairing;
+        let mut head_sizes = HashMap::new();
+        for id in self.tensors().into_iter().filter(|id| id.slot.rows().is_rotated()) {
+            let attention = self.attention_of(id);
+            if attention.rope.pairing == Pairing::Halves && wanted == Pairing::Adjacent {
+                head_sizes.insert(id.to_string(), attention.head_size);
+            }
+        }
+        for tensor in tensors {
+            if let Some(&head_size) = head_sizes.get(&tensor.name) {
+                *tensor = views::interleave_heads(tensor, head_size);
+            }
+        }
+        for layer in &mut self.layers {
+            let Mixer::Attention(attention) = &mut layer.mixer;
+            attention.rope.pairing = wanted;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,95 @@
+//! Several sequences over one copy of the weights, and what the KV cache cannot hold.
+
+use tritpack_runtime::{Batch, Device, Engine, Ranks, Settings, Wanted};
+use tritpack_ternary::{Model, Progress, views};
+
+use crate::support::{mean_kl, testdata};
+
+const FAMILIES: [&str; 4] = ["bitnet", "bitcpm", "catq-moe", "qwen2"];
+
+pub fn open(model: &str) -> Model {
+    let progress = Progress::default();
+    let location = tritpack_converter::locate(testdata(model).as_ref(), &progress).unwrap();
+    tritpack_converter::open(&location, None, &progress).unwrap()
+}
+
+pub fn settings(device: Device) -> Settings {
+    let ranks = Ranks::default();
+    Settings { device, layout: None, kernel: None, activations: None, threads: 2, ranks }
+}
+
+fn load(model: &Model, device: Device) -> Engine {
+    Engine::load(model, &settings(device), &Progress::default()).unwrap()
+}
+
+/// Some rows of the logits of three texts: first each text alone, and then all in company.
+fn alone_and_in_company(model: &str, device: Device) -> [Vec<Vec<f32>>; 2] {
+    let mut engine = load(&open(model), device);
+    let vocabulary = engine.architecture().vocabulary;
+    let rows = |logits: &[f32]| logits.chunks(vocabulary).map(<[f32]>::to_vec).collect::<Vec<_>>();
+    // The last text is long enough for LongRoPE's other factors.
+    let texts =
+        [40, 23, 150].map(|length| (0..length).map(|i| i * length % 500).collect::<Vec<u32>>());
+    let [a, b, c] = texts.each_ref().map(|text| {
+        let mut sequence = engine.sequence(text.len()).unwrap();
+        rows(engine.forward(Batch::of(&mut sequence, text, Wanted::All)).unwrap())
+    });
+    let alone = [&a[..1], &c[99..100], &b[22..], &a[1..], &c[100..101]].concat();
+
+    let [mut first, mut second, mut third] =
+        texts.each_ref().map(|text| engine.sequence(text.len()).unwrap());
+    let mut batch = Batch::of(&mut first, &texts[0][..1], Wanted::Last);
+    batch.push(&mut second, &texts[1][..22], Wanted::None);
+    batch.push(&mut third, &texts[2][..100], Wanted::Last);
+    let mut together = rows(engine.forward(batch).unwrap());
+    let mut batch = Batch::of(&mut second, &texts[1][22..], Wanted::All);
+    batch.push(&mut first, &texts[0][1..], Wanted::All);
+    batch.push(&mut third, &texts[2][100..101], Wanted::Last);
+    together.extend(rows(engine.forward(batch).unwrap()));
+    [alone, together]
+}
+
+#[test]
+fn a_sequence_s_logits_do_not_depend_on_its_batch() {
+    for model in FAMILIES {
+        let [alone, together] = alone_and_in_company(model, Device::Cpu);
+        assert!(alone == together, "{model}");
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_sequences_share_a_batch() {
+    for model in FAMILIES {
+        let [alone, together] = alone_and_in_company(model, Device::Cuda);
+        // One token takes other kernels than many, and rounding to int8 magnifies their last bits.
+        let kl = mean_kl(&alone, &together);
+        assert!(kl < 1e-3, "{model} has a mean KL of {kl}");
+    }
+}
+
+fn assert_overflow_is_named(device: Device) {
+    let mut model = open("qwen2");
+    let values = model.tensors.iter_mut().find(|t| t.name == "blk.1.attn_v.weight").unwrap();
+    *values = views::multiply(values, 1e6);
+    let mut engine = load(&model, device);
+    for tokens in [&[7][..], &[7, 8, 9]] {
+        let mut sequence = engine.sequence(3).unwrap();
+        let error = engine.likeliest(&mut sequence, tokens).unwrap_err();
+        assert_eq!(error.code(), "activation_overflow");
+        assert!(error.to_string().contains("layer 1"), "{error}");
+        assert!(engine.forward(Batch::of(&mut sequence, tokens, Wanted::None)).is_err());
+        assert_eq!(sequence.position(), 0);
+    }
+}
+
+#[test]
+fn a_value_that_the_cache_cannot_hold_is_refused_with_its_layer() {
+    assert_overflow_is_named(Device::Cpu);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_refuses_a_value_that_the_cache_cannot_hold() {
+    assert_overflow_is_named(Device::Cuda);
+}
