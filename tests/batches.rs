@@ -5,7 +5,7 @@ use tritpack_ternary::{Model, Progress, views};
 
 use crate::support::{mean_kl, testdata};
 
-const FAMILIES: [&str; 4] = ["bitnet", "bitcpm", "catq-moe", "qwen2"];
+const FAMILIES: [&str; 5] = ["bitnet", "bitcpm", "catq-moe", "qwen2", "mistral"];
 
 pub fn open(model: &str) -> Model {
     let progress = Progress::default();

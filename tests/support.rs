@@ -22,6 +22,7 @@ pub const MODELS: &[(&str, &[&str])] = &[
     ("falcon-e-master", &["--absmean=tensor-bf16"]),
     ("falcon3", &[]),
     ("llama3", &[]),
+    ("mistral", &[]),
     ("onebit", &[]),
     ("paretoq", &[]),
     ("paretoq-clip", &[]),

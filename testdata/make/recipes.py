@@ -138,5 +138,9 @@ RECIPES = [
         "qwen2", "Qwen2", (64, 128, 4, 2, 16), "row", "qwen2", "ternary",
         settings=rope(1e6), transformers_4=False,
     ),
+    Recipe(
+        "mistral", "Mistral", (64, 128, 4, 2, 16), "row", "sentencepiece", "ternary",
+        tied=False, settings={**rope(1e4), "sliding_window": 12},
+    ),
 ]
 # fmt: on

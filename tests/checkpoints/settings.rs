@@ -166,3 +166,15 @@ fn windows_follow_each_class_s_own_rule() {
     assert!(second[..4] == full[..4] && second[4] != full[4]);
     assert!(mean_kl(&full, &second) > 0.005);
 }
+
+#[test]
+fn mistral_has_a_window_unless_it_is_null_and_no_engine_that_ignores_it_is_named() {
+    let unlimited = logits_with("mistral", json!({ "sliding_window": null }));
+    assert!(mean_kl(&logits_with("mistral", json!({})), &unlimited) > 0.005);
+    let engines = |settings| {
+        let checkpoint = Checkpoint::of("mistral").configure(settings);
+        checkpoint.0.json(["convert", FOLDER, "--format", "f16"])["outputs"][0]["engines"].take()
+    };
+    assert_eq!(engines(json!({})), json!([]));
+    assert_eq!(engines(json!({ "sliding_window": null }))[0], "llama.cpp");
+}

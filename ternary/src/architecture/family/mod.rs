@@ -4,6 +4,7 @@
 mod bitnet;
 mod llama;
 mod minicpm;
+mod mistral;
 mod qwen2;
 mod qwen3;
 
@@ -75,6 +76,7 @@ impl Family {
     /// Every family. Where two share a name or a `model_type`, the first is what it means.
     pub const ALL: &'static [&'static Self] = &[
         &llama::LLAMA,
+        &mistral::MISTRAL,
         &minicpm::MINICPM,
         &qwen2::QWEN2,
         &qwen3::QWEN3,

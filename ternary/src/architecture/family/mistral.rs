@@ -1,0 +1,20 @@
+//! Mistral: Llama with a sliding window in every layer. GGUF has no name of its own for it.
+
+use super::{Class, Family, Windows, llama};
+use crate::Nonlinearity;
+
+pub(super) static MISTRAL: Family = Family {
+    classes: &[Class {
+        stem: "Mistral",
+        model_type: "mistral",
+        nonlinearity: Nonlinearity::Silu,
+        norm_epsilon: 1e-6,
+        rope_base: 1e4,
+        context: 131_072,
+        head_size: None,
+        tied: false,
+        windows: Windows::Always,
+        has_masters: false,
+    }],
+    ..llama::LLAMA
+};
