@@ -17,9 +17,7 @@ mod hub;
 mod json;
 mod location;
 mod storage;
-mod synthetic;
 mod tokenizer;
 
 pub use checkpoint::open;
 pub use location::{Location, locate};
-pub use synthetic::Synthetic;

@@ -19,7 +19,6 @@ mod sampler;
 mod score;
 mod settings;
 mod shard;
-mod synthetic;
 mod tokenizer;
 mod verify;
 
@@ -31,6 +30,5 @@ pub use ranks::{Ranks, Traffic, launch};
 pub use sampler::Sampler;
 pub use score::perplexity;
 pub use settings::{Device, Settings};
-pub use synthetic::synthetic_model;
 pub use tokenizer::Tokenizer;
 pub use verify::{Check, Loss, OpenSource, Request, Status, Verification, verify};

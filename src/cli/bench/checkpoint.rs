@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::value_parser;
 use serde_json::json;
-use tritpack_converter::Synthetic;
+use tritpack_bench::synthetic::Checkpoint;
 
 use crate::cli::console::Outcome;
 use crate::{Context, Result};
@@ -27,7 +27,7 @@ pub(in crate::cli) struct Arguments {
     layers: u32,
     /// Tokens, of 5 kB each
     #[arg(long, value_name = "N", default_value_t = 128_256)]
-    #[arg(value_parser = value_parser!(u32).range(Synthetic::MIN_VOCABULARY as i64..))]
+    #[arg(value_parser = value_parser!(u32).range(Checkpoint::MIN_VOCABULARY as i64..))]
     vocabulary: u32,
     /// Write master weights, which need absmean, instead of floats that are ternary already
     #[arg(long)]
@@ -36,8 +36,11 @@ pub(in crate::cli) struct Arguments {
 
 impl Arguments {
     pub fn run(self, context: &Context) -> Result<Outcome> {
-        let (layers, vocabulary) = (self.layers as usize, self.vocabulary as usize);
-        let checkpoint = Synthetic { layers, vocabulary, masters: self.masters };
+        let checkpoint = Checkpoint {
+            layers: self.layers as usize,
+            vocabulary: self.vocabulary as usize,
+            masters: self.masters,
+        };
         let bytes = checkpoint.write(&self.folder, &context.progress)?;
         let path = self.folder.display().to_string();
         let text = format!("wrote {} of weights to {path}\n", ByteSize(bytes).display().si());

@@ -1,144 +1,115 @@
-//! `tritpack bench gemv`: the BITCOS paper's sweep over zero density.
+//! `tritpack bench gemv`.
 
-use std::num::NonZeroUsize;
-use std::path::PathBuf;
-use std::time::Duration;
+use tritpack_bench::cuda;
+use tritpack_bench::gemv::{self, Point, Report, Timing};
 
-use serde::Serialize;
-use tritpack_kernels::{Kernel, Pool, probe};
-
-use super::operands::{LAYOUTS, Operands};
-use super::{hardware, save_chart, table};
+use super::render::{cell, no_cublas, save_chart, table};
+use super::sweep::SweepArguments;
 use crate::cli::console::Outcome;
 use crate::cli::decoding::DeviceName;
-use crate::{Context, Result};
+use crate::{Context, Layout, Result};
 
 /// One token times a matrix in memory, in both layouts, over zero densities from 0 to 0.95
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
     #[command(flatten)]
-    pub(super) sweep: Sweep,
+    shared: SweepArguments,
     /// Where to multiply
     #[arg(long, value_enum, ignore_case = true, default_value = "cpu")]
     device: DeviceName,
 }
 
-#[derive(clap::Args)]
-pub(super) struct Sweep {
-    /// Rows of the matrix, which has a scale for each 128 weights
-    #[arg(long, value_name = "N", default_value = "32768")]
-    pub rows: NonZeroUsize,
-    /// Columns of the matrix
-    #[arg(long, value_name = "N", default_value = "16384")]
-    pub columns: NonZeroUsize,
-    /// The shares of zeros to try
-    #[arg(long, value_name = "Z,..", value_delimiter = ',', value_parser = share,
-        default_value = "0,0.1,0.2,0.3,0.4,0.5,0.6,0.7,0.8,0.9,0.95")]
-    pub zero_densities: Vec<f64>,
-    /// The CPU kernel [default: the fastest]
-    #[arg(long, value_name = "NAME")]
-    kernel: Option<String>,
-    /// Also draw the results as a chart
-    #[arg(long, value_name = "FILE")]
-    pub svg: Option<PathBuf>,
-}
+impl Arguments {
+    pub fn run(self, context: &Context) -> Result<Outcome> {
+        match self.device {
+            DeviceName::Cpu => self.on_cpu(context),
+            DeviceName::Cuda => self.on_cuda(context),
+        }
+    }
 
-fn share(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|z| (0.0..=1.0).contains(z)).ok_or("a share is from 0 to 1")
-}
+    fn on_cpu(&self, context: &Context) -> Result<Outcome> {
+        let kernel = self.shared.kernel()?;
+        let threads = context.thread_count();
+        let report = gemv::measure(self.shared.sweep(), kernel, threads, &context.progress)?;
+        let Report { hardware, kernel, rows, columns, points, .. } = &report;
+        let title = format!("GEMV {rows} x {columns} from memory: {hardware}, {kernel} kernel");
+        self.draw(&title, points.iter())?;
+        let bandwidth = report.read_bytes_per_second / 1e9;
+        let text = format!("{title}\nread bandwidth {bandwidth:.1} GB/s\n{}", cpu_table(points));
+        Ok(Outcome::new(&report, text))
+    }
 
-/// One layout at one zero density.
-#[derive(Serialize)]
-pub(super) struct Timing {
-    pub bytes: u64,
-    pub seconds: f64,
-    pub bytes_per_second: f64,
-}
-
-#[derive(Serialize)]
-pub(super) struct Point {
-    pub zero_density: f64,
-    pub two_bit: Timing,
-    pub bitcos: Timing,
-    /// Of BITCOS over the 2-bit layout.
-    pub speedup: f64,
-}
-
-#[derive(Serialize)]
-pub(super) struct Report {
-    pub hardware: String,
-    pub kernel: &'static str,
-    rows: usize,
-    columns: usize,
-    pub read_bytes_per_second: f64,
-    pub points: Vec<Point>,
-}
-
-impl Sweep {
-    pub fn kernel(&self) -> Result<Kernel> {
-        self.kernel.as_deref().map_or(Ok(Kernel::best()), Kernel::named)
+    fn on_cuda(&self, context: &Context) -> Result<Outcome> {
+        let report = cuda::gemv::measure(self.shared.sweep(), &context.progress)?;
+        let cuda::gemv::Report { hardware, rows, columns, points, .. } = &report;
+        let title = format!("GEMV {rows} x {columns} from memory: {hardware}");
+        self.draw(&title, points.iter().map(|point| &point.layouts))?;
+        let text = format!(
+            "{title}\nread bandwidth {:.0} GB/s; cuBLAS F16 {} us\n{}",
+            report.read_bytes_per_second / 1e9,
+            cell(report.cublas_f16_seconds.map(|seconds| 1e6 * seconds), 1),
+            cuda_table(&report)
+        );
+        let mut outcome = Outcome::new(&report, text);
+        outcome.warnings.extend(report.cublas_f16_seconds.is_none().then(no_cublas));
+        Ok(outcome)
     }
 
     /// Saves the chart of both layouts' times, if one was asked for.
-    pub fn draw<'a>(
-        &self,
-        title: &str,
-        points: impl Iterator<Item = &'a Point> + Clone,
-    ) -> Result<()> {
-        let Some(path) = &self.svg else { return Ok(()) };
-        let line = |layout: usize| {
-            let point = |p: &Point| (p.zero_density, 1e3 * [&p.two_bit, &p.bitcos][layout].seconds);
-            points.clone().map(point).collect()
+    fn draw<'a>(&self, title: &str, points: impl Iterator<Item = &'a Point> + Clone) -> Result<()> {
+        let Some(path) = &self.shared.svg else { return Ok(()) };
+        let line = |layout: Layout, seconds: fn(&Point) -> f64| {
+            let line = points.clone().map(|point| (point.zero_density, 1e3 * seconds(point)));
+            (layout.name().to_owned(), line.collect())
         };
-        let series = [0, 1].map(|layout| (LAYOUTS[layout].name().to_owned(), line(layout)));
-        let chart = tritpack_inspect::line_chart(title, "zero density", "milliseconds", &series);
-        save_chart(path, &chart)
-    }
-
-    pub fn measure(&self, context: &Context) -> Result<Report> {
-        let (kernel, mut pool) = (self.kernel()?, Pool::new(context.thread_count())?);
-        let (rows, columns, mut points) = (self.rows.get(), self.columns.get(), Vec::new());
-        context.progress.begin("multiplying", self.zero_densities.len() as u64);
-        for &zero_density in &self.zero_densities {
-            let operands = Operands::new([1, rows, columns], zero_density, 128)?;
-            let times = operands.time(&mut pool, kernel, Duration::from_millis(300))?;
-            let [two_bit, bitcos] = [0, 1].map(|layout| {
-                let (bytes, seconds) = (operands.matrix(layout).bytes(), times[layout]);
-                Timing { bytes, seconds, bytes_per_second: bytes as f64 / seconds }
-            });
-            points.push(Point { zero_density, two_bit, bitcos, speedup: times[0] / times[1] });
-            context.progress.advance(1)?;
-        }
-        let read_bytes_per_second = probe::read_bandwidth(&mut pool, 1 << 30)?;
-        Ok(Report {
-            hardware: hardware(context),
-            kernel: kernel.name(),
-            rows,
-            columns,
-            read_bytes_per_second,
-            points,
-        })
+        let series = [
+            line(Layout::TwoBit, |point| point.two_bit.seconds),
+            line(Layout::Bitcos, |point| point.bitcos.seconds),
+        ];
+        save_chart(path, title, "milliseconds", &series)
     }
 }
 
-impl Arguments {
-    pub fn run(self, context: &Context) -> Result<Outcome> {
-        if self.device == DeviceName::Cuda {
-            return super::cuda::gemv(&self.sweep, context);
+fn cpu_table(points: &[Point]) -> String {
+    let rows = points.iter().map(|point| {
+        let mut cells = vec![format!("{:.2}", point.zero_density)];
+        for timing in [&point.two_bit, &point.bitcos] {
+            cells.push(format!("{:.3}", 1e3 * timing.seconds));
+            cells.push(format!("{:.1}", timing.bytes_per_second / 1e9));
         }
-        let report = self.sweep.measure(context)?;
-        let Report { hardware, kernel, rows, columns, points, .. } = &report;
-        let title = format!("GEMV {rows} x {columns} from memory: {hardware}, {kernel} kernel");
-        self.sweep.draw(&title, points.iter())?;
-        let lines = points.iter().map(|point| {
-            let cells = |t: &Timing| {
-                [format!("{:.3}", 1e3 * t.seconds), format!("{:.1}", t.bytes_per_second / 1e9)]
-            };
-            let ends = [format!("{:.2}", point.zero_density), format!("{:.2}", point.speedup)];
-            [&ends[..1], &cells(&point.two_bit), &cells(&point.bitcos), &ends[1..]].concat()
-        });
-        let table = table(&["zeros", "2-bit ms", "GB/s", "BITCOS ms", "GB/s", "speed-up"], lines);
-        let bandwidth = report.read_bytes_per_second / 1e9;
-        Ok(Outcome::new(&report, format!("{title}\nread bandwidth {bandwidth:.1} GB/s\n{table}")))
-    }
+        cells.push(format!("{:.2}", point.speedup));
+        cells
+    });
+    table(&["zeros", "2-bit ms", "GB/s", "BITCOS ms", "GB/s", "speed-up"], rows)
+}
+
+fn cuda_table(report: &cuda::gemv::Report) -> String {
+    let bandwidth = report.read_bytes_per_second;
+    let microseconds = |timing: &Timing| format!("{:.1}", 1e6 * timing.seconds);
+    let rows = report.points.iter().map(|point| {
+        let layouts = &point.layouts;
+        let mut cells = vec![format!("{:.2}", layouts.zero_density)];
+        for timing in [&layouts.two_bit, &layouts.bitcos] {
+            cells.push(microseconds(timing));
+            cells.push(format!("{:.0}%", 100.0 * timing.bytes_per_second / bandwidth));
+            cells.push(cell(report.cublas_f16_seconds.map(|cublas| cublas / timing.seconds), 2));
+        }
+        cells.push(format!("{:.2}", layouts.speedup));
+        cells.push(microseconds(&point.bitcos_one_table));
+        cells.push(microseconds(&point.bitcos_no_table));
+        cells
+    });
+    let headings = [
+        "zeros",
+        "2-bit us",
+        "of read",
+        "x cuBLAS",
+        "BITCOS us",
+        "of read",
+        "x cuBLAS",
+        "speed-up",
+        "one table us",
+        "no table us",
+    ];
+    table(&headings, rows)
 }

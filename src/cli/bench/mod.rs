@@ -1,19 +1,15 @@
-//! `tritpack bench`: speed, always beside a limit or a baseline from the same run.
+//! `tritpack bench`: the arguments of each benchmark, and the text and charts of its report.
 
 mod checkpoint;
-mod cuda;
 mod decode;
 mod gemm;
 mod gemv;
-mod operands;
+mod render;
 mod roofline;
-
-use std::path::Path;
-
-use comfy_table::{CellAlignment, Table, presets};
+mod sweep;
 
 use super::console::Outcome;
-use crate::{Context, Error, Result};
+use crate::{Context, Result};
 
 /// Measure speed on this machine
 #[derive(clap::Subcommand)]
@@ -40,29 +36,4 @@ impl Bench {
             Self::Checkpoint(arguments) => arguments.run(context),
         })
     }
-}
-
-/// A field of one of Linux's `/proc` files. Other systems go without.
-fn system_fact(file: &str, key: &str) -> Option<String> {
-    let facts = std::fs::read_to_string(file).ok()?;
-    let (_, value) = facts.lines().find(|line| line.starts_with(key))?.split_once(':')?;
-    Some(value.trim().to_owned())
-}
-
-/// The processor's name, and the threads in use.
-fn hardware(context: &Context) -> String {
-    let name = system_fact("/proc/cpuinfo", "model name").unwrap_or(std::env::consts::ARCH.into());
-    format!("{name}, --threads {}", context.thread_count())
-}
-
-/// Right-aligned columns under their headings.
-fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(headings).add_rows(rows);
-    table.column_iter_mut().for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-    table.trim_fmt()
-}
-
-fn save_chart(path: &Path, svg: &str) -> Result<()> {
-    std::fs::write(path, svg).map_err(|cause| Error::io("write", path, &cause))
 }

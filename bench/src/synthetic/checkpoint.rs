@@ -3,6 +3,7 @@
 //! It is a plain F16 Llama with a SentencePiece tokenizer, so that llama.cpp's converter, which
 //! refuses any byte-level vocabulary that it has not seen, can be timed on it too.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
@@ -13,10 +14,9 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use sentencepiece_model::{
     ModelProto, ModelType, NormalizerSpec, SentencePiece, TrainerSpec, Type,
 };
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use tritpack_ternary::{Error, Float, Progress, Result, limits};
-
-use crate::json::Document;
+use tritpack_ternary::{Error, Float, Progress, Result, limits, text};
 
 // The shapes of BitNet b1.58 2B4T.
 const WIDTH: usize = 2560;
@@ -24,12 +24,15 @@ const FEED_FORWARD: usize = 6912;
 const HEADS: usize = 20;
 const KV_HEADS: usize = 5;
 
+/// The share of zeros in that model.
+const ZERO_DENSITY: f32 = 0.42;
+
 /// The key in `config.json` that makes a folder ours to overwrite.
 const MARK: &str = "tritpack_synthetic";
 
 /// The size and storage of the checkpoint.
 #[derive(Clone, Copy, Debug)]
-pub struct Synthetic {
+pub struct Checkpoint {
     /// Decoder blocks.
     pub layers: usize,
     /// Tokens, at least [`Self::MIN_VOCABULARY`].
@@ -38,7 +41,7 @@ pub struct Synthetic {
     pub masters: bool,
 }
 
-impl Synthetic {
+impl Checkpoint {
     /// Room for the control tokens, the bytes and the letters.
     pub const MIN_VOCABULARY: usize = 288;
 
@@ -48,8 +51,7 @@ impl Synthetic {
         limits::TOKENS.check(self.vocabulary as u64)?;
         fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder, &cause))?;
         let is_empty = folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-        let earlier = Document::read(folder, "config.json", limits::SETTINGS_BYTES)?;
-        if !is_empty && !earlier.root().at(MARK).is_set() {
+        if !is_empty && !holds_synthetic_checkpoint(folder) {
             let message = format!("`{}` holds other files", folder.display());
             return Err(Error::refused("output_exists", message, "name a new or empty folder"));
         }
@@ -62,7 +64,8 @@ impl Synthetic {
             let path = folder.join(name);
             fs::write(&path, content).map_err(|cause| Error::io("write", &path, &cause))?;
         }
-        let (partial, path) = (folder.join("model.partial"), folder.join("model.safetensors"));
+        let partial = folder.join("model.partial");
+        let path = folder.join("model.safetensors");
         let size = self.write_weights(&partial, progress).inspect_err(|_| {
             fs::remove_file(&partial).ok();
         })?;
@@ -100,7 +103,8 @@ impl Synthetic {
         config
     }
 
-    /// After the control tokens and bytes come the space and all words, the shortest first.
+    /// The tokens are the control tokens, the bytes, the space, and then every word of lower-case
+    /// letters, shortest first.
     fn tokenizer(&self) -> ModelProto {
         let controls = [("<unk>", Type::Unknown), ("<s>", Type::Control), ("</s>", Type::Control)];
         let word = |number: usize| {
@@ -165,19 +169,16 @@ impl Synthetic {
     /// The weight of tensor `name` that each value of a random byte stands for.
     fn palette(&self, name: &str, scale: f32) -> [[u8; 2]; 256] {
         let values: [f32; 256] = std::array::from_fn(|byte| {
-            let (sign, rank) = ([1.0, -1.0][byte % 2], ((byte / 2) as f32 + 0.5) / 128.0);
-            match name {
-                _ if name.ends_with("norm.weight") => 1.0,
-                // 2B4T's share of zeros.
-                _ if name.contains("_proj") && !self.masters => {
-                    if rank < 0.42 {
-                        0.0
-                    } else {
-                        sign * scale
-                    }
-                }
-                // Laplace's distribution, of which absmean rounds 39% to zero.
-                _ => sign * scale * -rank.ln(),
+            // The low bit is the sign, and the other seven give a rank between 0 and 1.
+            let sign = [1.0, -1.0][byte % 2];
+            let rank = ((byte / 2) as f32 + 0.5) / 128.0;
+            if name.ends_with("norm.weight") {
+                1.0
+            } else if name.contains("_proj") && !self.masters {
+                if rank < ZERO_DENSITY { 0.0 } else { sign * scale }
+            } else {
+                // This is Laplace's distribution, of which absmean rounds 39% to zero.
+                sign * scale * -rank.ln()
             }
         });
         let mut bytes = Vec::new();
@@ -186,6 +187,7 @@ impl Synthetic {
     }
 
     fn write_weights(&self, path: &Path, progress: &Progress) -> Result<u64> {
+        /// The weights in one write. They take 256 kB, so they are still in the cache when written.
         const PIECE: usize = 1 << 17;
         let unwritable = |cause| Error::io("write", path, &cause);
         let tensors = self.tensors();
@@ -198,7 +200,8 @@ impl Synthetic {
         file.write_all(&header).map_err(unwritable)?;
 
         progress.begin("writing the checkpoint", metadata.data_len() as u64);
-        let (mut random, mut draws) = (fastrand::Rng::with_seed(0), vec![0; PIECE]);
+        let mut random = fastrand::Rng::with_seed(0);
+        let mut draws = vec![0; PIECE];
         for (name, info) in tensors {
             let palette = self.palette(&name, 0.015 + 0.01 * random.f32());
             let count: usize = info.shape.iter().product();
@@ -211,8 +214,17 @@ impl Synthetic {
                 progress.advance(weights.as_flattened().len() as u64)?;
             }
         }
-        // Or the timing that follows would pay for writing this back.
+        // Without this, the system would still be writing the file while a converter is timed on it.
         file.sync_all().map_err(unwritable)?;
         Ok((header.len() + metadata.data_len()) as u64)
     }
+}
+
+/// Whether the `config.json` in `folder` has our [`MARK`]. One that cannot be read is not ours.
+fn holds_synthetic_checkpoint(folder: &Path) -> bool {
+    let Ok(config) = text::read(&folder.join("config.json"), limits::SETTINGS_BYTES) else {
+        return false;
+    };
+    let keys = serde_json::from_str::<HashMap<String, IgnoredAny>>(&config);
+    keys.is_ok_and(|keys| keys.contains_key(MARK))
 }

@@ -10,9 +10,14 @@ use tritpack_ternary::{
     Tensor,
 };
 
+/// The share of zeros in the published model.
 const ZERO_DENSITY: f64 = 0.42;
 
-/// Bytes that start over when they end.
+/// The embedding repeats this many random rows, so that making it takes no time. A prime keeps the
+/// repeats out of step with the kernels' panels.
+const DISTINCT_ROWS: usize = 61;
+
+/// A few encoded rows, which are read over and over to make up a matrix of any height.
 struct Cycled(Vec<u8>);
 
 impl DenseRows for Cycled {
@@ -35,15 +40,17 @@ fn tensor(name: &str, dimensions: &[usize]) -> Result<Tensor> {
     if name != "token_embd.weight" {
         return Ok(tensor);
     }
-    let (mut random, mut bytes) = (fastrand::Rng::with_seed(0), Vec::new());
-    let values: Vec<f32> = (0..61 * columns).map(|_| (random.f32() - 0.5) / 8.0).collect();
+    let mut random = fastrand::Rng::with_seed(0);
+    let values: Vec<f32> =
+        (0..DISTINCT_ROWS * columns).map(|_| (random.f32() - 0.5) / 8.0).collect();
+    let mut bytes = Vec::new();
     Encoding::Q8_0.encode(&values, &mut bytes);
-    Ok(tensor
-        .with_data(Data::Dense(Dense { encoding: Encoding::Q8_0, rows: Arc::new(Cycled(bytes)) })))
+    let embedding = Dense { encoding: Encoding::Q8_0, rows: Arc::new(Cycled(bytes)) };
+    Ok(tensor.with_data(Data::Dense(embedding)))
 }
 
-/// 42% of its weights are zero, and its tied head is Q8_0. It has no tokenizer.
-pub fn synthetic_model() -> Result<Model> {
+/// A model in BitNet 2B4T's shapes, with 42% zeros and a tied Q8_0 head. It has no tokenizer.
+pub fn model() -> Result<Model> {
     let layer =
         LayerParameters { heads: 20, kv_heads: 5, hidden: 6912, window: None, routing: None };
     let parameters = Hyperparameters {

@@ -1,0 +1,21 @@
+//! What `tritpack bench` measures, and the synthetic models that it measures on.
+//!
+//! Each benchmark is a module with a `measure` function, which returns the report that the command
+//! prints. A report holds a limit or a baseline from the same run beside each speed, because a
+//! machine's speed moves with its other load. A kernel's results are checked before it is timed.
+//!
+//! This crate is internal. The supported interface is the `tritpack` crate.
+#![forbid(unsafe_code)]
+
+pub mod cuda;
+pub mod decode;
+pub mod gemm;
+pub mod gemv;
+pub mod roofline;
+pub mod synthetic;
+
+mod check;
+mod machine;
+mod operands;
+
+pub use operands::USUAL_ZERO_DENSITY;
