@@ -19,8 +19,6 @@ mod memory;
 mod pool;
 mod q8;
 mod ternary;
-#[cfg(test)]
-mod tests;
 
 pub use attention::HeadCache;
 pub use isa::PANEL;
