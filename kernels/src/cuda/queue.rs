@@ -22,6 +22,7 @@ type Result<T> = std::result::Result<T, DriverError>;
 const PTX: &str = include_str!("../../cuda/kernels.ptx");
 
 /// The PTX is for sm_80. What later cards add is in it as comments, marked with their target.
+/// `scripts/build-ptx --check` makes the same replacements, and assembles the results.
 fn ptx_for(card: &Card) -> Ptx {
     let raised = |target: &str| {
         PTX.replacen(".target sm_80", &format!(".target {target}"), 1).replace("//sm_90 ", "")
