@@ -41,8 +41,9 @@ pub fn plain(trits: &[i8], activations: &[i8], columns: usize) -> Vec<i32> {
     products.collect()
 }
 
-/// Whether `kernel` gives the plain sums for a small, awkward product. No kernel is chosen without
-/// passing, since some have never met the CPUs that they were written for.
+/// Whether `kernel` gives the plain sums for a small product whose last panel and last block are
+/// partly filled. No kernel is chosen without passing, since some have only been tested in an
+/// emulator.
 pub(crate) fn self_check(kernel: Kernel) -> bool {
     const COLUMNS: usize = 300;
     let trits: Vec<i8> = (0..19 * COLUMNS).map(|i| ((i * i / 7 + i / 11) % 3) as i8 - 1).collect();

@@ -11,7 +11,8 @@ use crate::isa::{Isa, Job};
 #[cfg(target_arch = "x86_64")]
 use crate::isa::{avx2::Avx2, avx512::Avx512};
 
-/// Declares the kernels, slowest first.
+/// Declares the kernels, slowest first. A row has the architecture, a variant for `Set`, the name
+/// that users give, and the type that implements [`Isa`].
 macro_rules! kernels {
     ($($target:literal $variant:ident $name:literal: $isa:ty,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +42,7 @@ macro_rules! kernels {
                 }
             }
 
+            /// Does `job` in code that is compiled for this kernel's instruction set.
             pub(crate) fn run<J: Job>(self, job: J) -> J::Output {
                 match self.0 {
                     Set::Scalar => Scalar.enter(job),
@@ -67,9 +69,11 @@ impl Kernel {
     /// The fastest kernel that gives the right sums on this CPU.
     pub fn best() -> Self {
         static BEST: OnceLock<Kernel> = OnceLock::new();
-        let sound =
-            || Self::detected().into_iter().rfind(|&kernel| crate::exact::self_check(kernel));
-        *BEST.get_or_init(|| sound().unwrap_or(Self(Set::Scalar)))
+        *BEST.get_or_init(|| {
+            let mut fastest_first = Self::detected().into_iter().rev();
+            let correct = fastest_first.find(|&kernel| crate::exact::self_check(kernel));
+            correct.unwrap_or(Self(Set::Scalar))
+        })
     }
 
     /// The kernel called `name`, if this CPU runs it.

@@ -6,6 +6,7 @@ use bytemuck::cast;
 
 use super::{Isa, Job, PANEL};
 
+/// With `VNNI`, a dot product is one instruction, and sums in 32 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Avx2<const VNNI: bool>(());
 
@@ -76,7 +77,8 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
                 let biased = _mm256_xor_si256(weights, _mm256_set1_epi8(i8::MIN));
                 _mm256_dpbusd_avx_epi32(total, biased, quad)
             } else {
-                // A bias would saturate the 16-bit pairs, so the signs go to the activations.
+                // Biased weights would saturate the 16-bit sums of pairs. So the weights are made
+                // unsigned by moving their signs onto the activations.
                 let signed = _mm256_sign_epi8(quad, weights);
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), signed);
                 _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))

@@ -4,7 +4,8 @@
 //! takes. No product ever adds across lanes, so a row's result depends on nothing but that row.
 #![allow(unsafe_code)]
 
-/// Defines methods whose bodies call intrinsics that the implementing type proves are there.
+/// Defines safe methods whose bodies call intrinsics. A value of the implementing type is the proof
+/// that the CPU has them.
 #[allow(unused_macros, reason = "targets without vector kernels have no use for it")]
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
@@ -29,13 +30,16 @@ pub(crate) mod scalar;
 
 use bytemuck::{Pod, cast};
 
-/// Rows in a panel, and lanes in a vector.
+/// Rows in a panel, and lanes in a vector. Sixteen 32-bit lanes fill the widest register.
 pub const PANEL: usize = 16;
 
-/// How far ahead to ask for a stream of weights, in bytes.
+/// How far ahead to ask for a stream of weights, in bytes. It has to cover what a core reads while
+/// one request to memory is under way. At this distance, decoding in 2-bit uses 85% of the read
+/// bandwidth of two Zen 5 cores.
 pub(crate) const PREFETCH: usize = 4096;
 
-/// Work that is generic over the instruction set. `run` must be `#[inline(always)]`.
+/// Work that is generic over the instruction set. `run` must be `#[inline(always)]`, because it only
+/// gets the instructions of the function that it is inlined into.
 pub(crate) trait Job {
     type Output;
     fn run<I: Isa>(self, isa: I) -> Self::Output;
@@ -54,7 +58,8 @@ pub(crate) trait Isa: Copy {
 
     /// Whether sixteen vectors fit in registers with room to spare.
     const WIDE: bool = false;
-    /// What [`Self::dot_bytes`] adds to each weight, where the multiply wants one side unsigned.
+    /// What [`Self::dot_bytes`] adds to each weight. It is 128 where the instruction multiplies an
+    /// unsigned byte with a signed one, and zero elsewhere.
     const BYTE_BIAS: i32 = 0;
 
     /// Runs `job` in a function that is compiled for this instruction set.
@@ -71,7 +76,9 @@ pub(crate) trait Isa: Copy {
     fn dot(self, sum: Self::Partial, codes: Self::Bytes, quad: [i8; 4]) -> Self::Partial;
     /// As [`Self::dot`] for any int8 weights, plus [`Self::BYTE_BIAS`]. `quad` has no -128.
     fn dot_bytes(self, total: Self::Ints, weights: Self::Bytes, quad: [i8; 4]) -> Self::Ints;
+    /// Adds two partial sums.
     fn merge(self, a: Self::Partial, b: Self::Partial) -> Self::Partial;
+    /// Adds a partial sum to a full one.
     fn widen(self, total: Self::Ints, sum: Self::Partial) -> Self::Ints;
 
     /// Each lane shifted right, keeping its sign.
@@ -115,11 +122,12 @@ pub(crate) trait Isa: Copy {
     /// set for zero, and its high bit for +1.
     #[inline(always)]
     fn codes(self, presence: Self::Bytes, positive: Self::Bytes) -> Self::Bytes {
-        let (even, odd) = (cast([0x55_u8; 64]), cast([0xaa_u8; 64]));
+        let even = cast([0x55_u8; 64]);
+        let odd = cast([0xaa_u8; 64]);
         self.xor(self.xor(self.and(presence, even), even), self.and(positive, odd))
     }
 
-    /// The codes of a 2-bit block for each four columns.
+    /// Unpacks a 2-bit block to a byte for each code, with a vector for each four columns.
     #[inline(always)]
     fn two_bit_codes(self, block: [Self::Bytes; 2]) -> [Self::Bytes; 8] {
         let mut codes = [block[0]; 8];
@@ -141,14 +149,16 @@ pub(crate) trait Isa: Copy {
     ) {
         let codes = self.two_bit_codes(block);
         for quad in 0..8 {
-            // Where the multiply takes a whole unsigned byte, a code need not be shifted down:
-            // its sum is just that power of four too large.
+            // Where the multiply takes a whole unsigned byte, a code is masked but not shifted
+            // down, which saves six of a block's 22 vector operations. Its sum is then too large by
+            // a power of four, which `collect` divides out.
             let in_place = self.and(block[quad / 4], cast([3_u8 << (2 * (quad % 4)); 64]));
             let codes = if Self::BYTE_BIAS == 0 { codes[quad] } else { in_place };
             sums[quad % 4] = self.dot(sums[quad % 4], codes, quads[quad]);
         }
     }
 
+    /// Joins the four sums of [`Self::dot_block`].
     #[inline(always)]
     fn collect(self, mut sums: [Self::Partial; 4]) -> Self::Partial {
         if Self::BYTE_BIAS != 0 {
@@ -170,7 +180,8 @@ fn scatter_words(
 ) -> usize {
     // Looking the count up is one operation fewer than dividing it.
     static BYTES_FOR_BITS: [u8; 65] = {
-        let (mut table, mut bits) = ([0; 65], 0_u8);
+        let mut table = [0; 65];
+        let mut bits = 0_u8;
         while bits <= 64 {
             table[bits as usize] = bits.div_ceil(8);
             bits += 1;
@@ -181,8 +192,8 @@ fn scatter_words(
     for (out, &word) in out.iter_mut().zip(presence.as_chunks().0) {
         let word = u64::from_le_bytes(word);
         // SAFETY: each of the eight words moves the window by at most its own eight bytes, so
-        // it stays inside `signs`. The store is volatile only so that it stays a store:
-        // gathering the words in a vector register costs more.
+        // it stays inside `signs`. The store is volatile only to keep the compiler from
+        // gathering the words in a vector register, which costs more than storing them.
         unsafe {
             let bits = u64::from_le_bytes(window.cast::<[u8; 8]>().read());
             std::ptr::write_volatile(out, isa.scatter(bits, word).to_le());

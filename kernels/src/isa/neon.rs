@@ -33,7 +33,7 @@ fn sdot(mut sum: int32x4_t, a: uint8x16_t, b: int32x4_t) -> int32x4_t {
     sum
 }
 
-/// `vcvt_f32_f16`, on bits.
+/// `vcvt_f32_f16`, taking the halves as bits because stable Rust has no `f16`.
 #[inline(always)]
 fn fcvtl(halves: uint16x4_t) -> float32x4_t {
     let floats;
@@ -50,6 +50,7 @@ fn fcvtl(halves: uint16x4_t) -> float32x4_t {
 #[inline]
 #[target_feature(enable = "neon")]
 fn scatter(signs: uint8x16_t, presence: uint8x16_t) -> uint8x16_t {
+    // The multiplication gives each byte the number of signs that the bytes before it use.
     let counts: [u64; 2] = cast(vcntq_u8(presence));
     let starts: uint8x16_t = cast(counts.map(|counts| counts.wrapping_mul(0x0101_0101_0101_0100)));
     let byte = vaddq_u8(vshrq_n_u8::<3>(starts), cast([0, 0x0808_0808_0808_0808_u64]));
@@ -59,7 +60,8 @@ fn scatter(signs: uint8x16_t, presence: uint8x16_t) -> uint8x16_t {
     let mut signs = vorrq_u8(low, vshlq_u8(high, vsubq_s8(vdupq_n_s8(8), bit)));
     let mut scattered = vdupq_n_u8(0);
     for place in 0..8 {
-        // The next sign stays level with the next place: where none is used, all move up.
+        // The next unused sign is at bit `place`. If the weight there is present, it takes that
+        // sign. If not, all signs move up a bit, so that the same one is offered to the next place.
         let mask = vdupq_n_u8(1 << place);
         scattered = vbslq_u8(mask, signs, scattered);
         signs = vbslq_u8(vtstq_u8(presence, mask), signs, vshlq_n_u8::<1>(signs));
@@ -130,12 +132,14 @@ impl Isa for Neon {
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { each!(a, b, c => vfmaq_f32(c, a, b)) }
 
         fn positives(presence: &[u8; 64], signs: &[u8; 64], out: &mut [u64; 8]) -> usize {
-            let (mut windows, mut used) = ([[0_u8; 8]; 8], 0);
+            let mut windows = [[0_u8; 8]; 8];
+            let mut used = 0;
             for (window, word) in windows.iter_mut().zip(cast::<_, [u64; 8]>(*presence)) {
                 window.copy_from_slice(&signs[used..used + 8]);
                 used += (word.count_ones() as usize).div_ceil(8);
             }
-            let (windows, presence): (Bytes, Bytes) = (cast(windows), cast(*presence));
+            let windows: Bytes = cast(windows);
+            let presence: Bytes = cast(*presence);
             *out = cast(each!(windows, presence => scatter(windows, presence)));
             used
         }

@@ -8,9 +8,10 @@ use super::stream::AHEAD;
 use super::{BLOCK, Layout, Segments, Signs, TernaryMatrix};
 use crate::{Loader, PANEL};
 
-/// A block's trits: by row, then by four columns.
+/// A block's trits, a byte each. A row is eight words, and a word is a *quad* of four columns.
 type Trits = [[u32; 8]; PANEL];
 
+/// The lowest bit of each trit in a quad.
 const LOW_BITS: u32 = 0x0101_0101;
 
 impl TernaryMatrix {
@@ -20,16 +21,20 @@ impl TernaryMatrix {
         rows: Range<usize>,
         survey: &Survey,
     ) -> Result<Self> {
-        let (columns, width) = (tensor.shape.columns(), survey.grid.columns);
+        let columns = tensor.shape.columns();
+        let width = survey.grid.columns;
         let activation_group = if loader.activations == Activations::Token { columns } else { 128 };
         let segments = Segments::new(columns, width, activation_group);
-        let (panels, scale_type) = (rows.len().div_ceil(PANEL), survey.scales.narrowest());
+        let panels = rows.len().div_ceil(PANEL);
+        let scale_type = survey.scales.narrowest();
         let mut blocks = loader.arena.take(match loader.layout {
             Layout::TwoBit => panels * segments.blocks * 128,
             Layout::Bitcos => (panels * segments.blocks + AHEAD) * 64,
         })?;
         let mut vectors = blocks.as_chunks_mut::<64>().0.iter_mut();
-        let (mut signs, mut starts, mut scales) = (Vec::new(), Vec::new(), Vec::new());
+        let mut signs = Vec::new();
+        let mut starts = Vec::new();
+        let mut scales = Vec::new();
 
         tensor.for_bands(rows, |_, band| {
             for first in (0..band.rows()).step_by(PANEL) {
@@ -75,7 +80,8 @@ impl TernaryMatrix {
 
 /// For each group, the scale of each row. Rows past the end of the matrix get zero.
 fn panel_scales(band: &Band, rows: Range<usize>, width: usize) -> Result<Vec<f32>> {
-    let (mut panel, mut row_scales) = (vec![0.0; band.columns().div_ceil(width) * PANEL], vec![]);
+    let mut panel = vec![0.0; band.columns().div_ceil(width) * PANEL];
+    let mut row_scales = Vec::new();
     for (lane, row) in rows.enumerate() {
         band.group_scales(row, width, &mut row_scales)?;
         panel[lane..].iter_mut().step_by(PANEL).zip(&row_scales).for_each(|(to, from)| *to = *from);
@@ -83,6 +89,7 @@ fn panel_scales(band: &Band, rows: Range<usize>, width: usize) -> Result<Vec<f32
     Ok(panel)
 }
 
+/// The trits in `rows` and `columns`, padded with zeros to a whole block.
 #[inline(always)]
 fn block(band: &Band, rows: Range<usize>, columns: Range<usize>) -> Trits {
     let mut block = [[0_i8; BLOCK]; PANEL];
@@ -96,6 +103,7 @@ fn block(band: &Band, rows: Range<usize>, columns: Range<usize>) -> Trits {
     bytemuck::cast::<_, Trits>(block).map(|row| row.map(u32::from_le))
 }
 
+/// A block's two vectors of codes.
 #[inline(always)]
 fn two_bit(trits: &Trits) -> [[u32; PANEL]; 2] {
     let mut vectors = [[0; PANEL]; 2];
@@ -112,16 +120,19 @@ fn two_bit(trits: &Trits) -> [[u32; PANEL]; 2] {
 /// Returns the presence bits, and adds the signs to their stream.
 #[inline(always)]
 fn bitcos(trits: &Trits, signs: &mut Vec<u8>) -> [u32; PANEL] {
-    let (mut presence, mut positive) = ([0; PANEL], [0; PANEL]);
+    let mut presence = [0; PANEL];
+    let mut positive = [0; PANEL];
     for (row, quads) in trits.iter().enumerate() {
         for (quad, &trits) in quads.iter().enumerate() {
             let bit = 2 * (quad % 4) + quad / 4;
+            // Bit 0 of a trit is set unless it is zero, and bit 1 is set only if it is -1.
             presence[row] |= (trits & LOW_BITS) << bit;
             positive[row] |= (!trits >> 1 & LOW_BITS) << bit;
         }
     }
     let word = |plane: &[u32; PANEL], i: usize| u64::from(plane[i]) | u64::from(plane[i + 1]) << 32;
     for i in (0..PANEL).step_by(2) {
+        // All eight bytes are appended, and those that hold no sign are cut off again.
         let end = signs.len() + word(&presence, i).count_ones().div_ceil(8) as usize;
         signs.extend(bits::gather(word(&positive, i), word(&presence, i)).to_le_bytes());
         signs.truncate(end);

@@ -7,9 +7,9 @@
 //! - **2-bit.** A block is two vectors of codes, each the trit plus one. Bits `2j` and `2j + 1` of
 //!   byte `4r + b` in vector `v` hold column `16v + 4j + b` of row `r`.
 //! - **BITCOS.** A block is one vector of presence bits: bit `2j + v` of byte `4r + b` is that same
-//!   column. A second stream has a bit for each set presence bit, set for +1. The signs of each 64-bit
-//!   presence word start on a byte, which costs 0.055 bits a weight and spares the kernels a shift
-//!   across words.
+//!   column. A second stream has a bit for each set presence bit, set for +1. The signs of each
+//!   64-bit presence word start on a byte, which costs 0.055 bits a weight and spares the kernels a
+//!   shift across words.
 //!
 //! Columns are cut into *segments* wherever a weight scale or an activation scale changes, and each
 //! is padded to whole blocks. A segment's integer sum is exact, and segments add up left to right
@@ -28,7 +28,7 @@ use tritpack_ternary::Float;
 
 use crate::memory::Piece;
 
-/// Columns in a block.
+/// Columns in a block. At a bit a weight, 32 columns of sixteen rows fill one vector.
 const BLOCK: usize = 32;
 
 /// How ternary weights are kept in memory.
@@ -60,37 +60,49 @@ struct Segment {
     group: usize,
 }
 
+/// The three numbers of columns that decide where a row is cut into segments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Widths {
+    row: usize,
+    weight_group: usize,
+    activation_group: usize,
+}
+
 /// How the columns of a matrix are cut up.
 #[derive(Debug)]
 pub(crate) struct Segments {
-    /// The columns in a row, in a weight group and in an activation group, which decide the rest.
-    widths: [usize; 3],
+    widths: Widths,
     list: Vec<Segment>,
+    /// The blocks in a panel, padding included.
     blocks: usize,
 }
 
 impl Segments {
     pub(crate) fn new(columns: usize, weight_group: usize, activation_group: usize) -> Self {
-        let (mut list, mut start, mut blocks) = (Vec::new(), 0, 0);
+        let mut list = Vec::new();
+        let mut start = 0;
+        let mut blocks = 0;
         while start < columns {
             let next = |group: usize| (start + 1).next_multiple_of(group);
             let end = columns.min(next(weight_group)).min(next(activation_group));
             let count = (end - start).div_ceil(BLOCK);
             let group = start / weight_group;
             list.push(Segment { columns: start..end, blocks: blocks..blocks + count, group });
-            (start, blocks) = (end, blocks + count);
+            start = end;
+            blocks += count;
         }
-        Self { widths: [columns, weight_group, activation_group], list, blocks }
+        Self { widths: Widths { row: columns, weight_group, activation_group }, list, blocks }
     }
 
+    /// The number of weight scales in a row.
     fn groups(&self) -> usize {
-        self.widths[0].div_ceil(self.widths[1])
+        self.widths.row.div_ceil(self.widths.weight_group)
     }
 }
 
 /// The sign stream of the BITCOS layout.
 struct Signs {
-    /// Ends with a vector's worth of padding, so that a load at any cursor is inside.
+    /// The signs, and then 64 bytes of padding, so that a whole vector can be loaded from any of them.
     bytes: Piece,
     /// Where each panel starts.
     starts: Vec<usize>,
@@ -99,7 +111,8 @@ struct Signs {
 /// Trits and scales, ready to multiply.
 pub(crate) struct TernaryMatrix {
     segments: Segments,
-    /// The 2-bit codes, or the presence bits with a few empty blocks to read ahead into.
+    /// The 2-bit codes or the presence bits. The latter end with a few empty blocks, because the
+    /// kernels read ahead.
     blocks: Piece,
     signs: Option<Signs>,
     /// For each panel and weight group, a scale for each row.
@@ -112,7 +125,7 @@ impl TernaryMatrix {
         &self.segments
     }
 
-    /// All that a product reads.
+    /// The memory that a product reads.
     pub(crate) fn streams(&self) -> Vec<&[u8]> {
         let signs = self.signs.iter().map(|signs| &*signs.bytes);
         [&*self.blocks, &*self.scales].into_iter().chain(signs).collect()

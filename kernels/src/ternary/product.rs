@@ -12,11 +12,11 @@ use tritpack_ternary::Float;
 use super::rounded::Correction;
 use super::stream::{Ring, Stream};
 use super::{Rounded, Segment, TernaryMatrix};
-
 use crate::isa::{Isa, Job, splat};
 use crate::{Kernel, PANEL};
 
-/// The blocks that a partial sum can take: 64 dot products.
+/// The blocks that are added to a partial sum before it is widened. A block is eight dot products,
+/// and the 16-bit sums of AVX2 can overflow after 64.
 const PARTIAL_BLOCKS: usize = 8;
 
 impl TernaryMatrix {
@@ -45,6 +45,7 @@ impl TernaryMatrix {
         &cast_slice(&self.scales)[panel * size..][..size]
     }
 
+    /// The weight scale of each row of a panel in `segment`.
     #[inline(always)]
     fn scale<I: Isa>(&self, isa: I, scales: &[[u16; PANEL]], segment: &Segment) -> I::Floats {
         match self.scale_type {
@@ -55,7 +56,8 @@ impl TernaryMatrix {
     }
 }
 
-/// Adds a segment's share to `result`. The order of these operations is part of the contract.
+/// Adds a segment's share to `result`. Floats round after each operation, so fusing or reordering
+/// these would change the logits.
 #[inline(always)]
 pub(crate) fn accumulate<I: Isa>(
     isa: I,
@@ -67,6 +69,7 @@ pub(crate) fn accumulate<I: Isa>(
     isa.add(result, isa.mul(isa.mul(isa.to_floats(total), scale), splat(correction.scale)))
 }
 
+/// The operands of one product, with the stream that reads the matrix's layout.
 struct Product<'a, S> {
     matrix: &'a TernaryMatrix,
     stream: S,
@@ -87,6 +90,7 @@ impl<S: Stream> Product<'_, S> {
             return kernel.run(OneToken(self));
         }
         UNPACKED.with_borrow_mut(|unpacked| {
+            // There is room for two panels, which is the height of the largest tile.
             let size = unpacked.len().max(2 * self.matrix.segments.blocks);
             unpacked.resize(size, Unpacked::zeroed());
             kernel.run(ManyTokens(self, unpacked));
@@ -94,6 +98,7 @@ impl<S: Stream> Product<'_, S> {
     }
 }
 
+/// A product that uses each block once, straight from the stream.
 struct OneToken<'a, S>(Product<'a, S>);
 
 impl<S: Stream> Job for OneToken<'_, S> {
@@ -104,7 +109,8 @@ impl<S: Stream> Job for OneToken<'_, S> {
         let Product { matrix, mut stream, panels, tokens, out } = self.0;
         stream.begin(isa);
         for (panel, out) in panels.zip(out) {
-            let (scales, mut result) = (matrix.panel_scales(panel), I::Floats::zeroed());
+            let scales = matrix.panel_scales(panel);
+            let mut result = I::Floats::zeroed();
             for (segment, &correction) in matrix.segments.list.iter().zip(&tokens[0].corrections) {
                 let mut total = splat(correction.offset);
                 for blocks in tokens[0].blocks[segment.blocks.clone()].chunks(PARTIAL_BLOCKS) {
@@ -122,6 +128,7 @@ impl<S: Stream> Job for OneToken<'_, S> {
     }
 }
 
+/// A product in register tiles, and the buffer that it unpacks panels into.
 struct ManyTokens<'a, S>(Product<'a, S>, &'a mut [Unpacked]);
 
 impl<S: Stream> Job for ManyTokens<'_, S> {
@@ -129,12 +136,15 @@ impl<S: Stream> Job for ManyTokens<'_, S> {
 
     #[inline(always)]
     fn run<I: Isa>(self, isa: I) {
+        // A tile's sums should stay in registers, beside the codes and activations. Sixteen sums
+        // take half of AVX-512's registers. Four take half of those of AVX2 or NEON.
         if const { I::WIDE } { self.tiled::<I, 2, 8>(isa) } else { self.tiled::<I, 1, 4>(isa) }
     }
 }
 
 impl<S: Stream> ManyTokens<'_, S> {
-    /// Tiles are `P` panels by `T` tokens. One at an edge repeats its last panel or token.
+    /// Multiplies in tiles of `P` panels by `T` tokens. A tile that reaches past the last panel or
+    /// token is computed whole, and the extra results are dropped.
     #[inline(always)]
     fn tiled<I: Isa, const P: usize, const T: usize>(self, isa: I) {
         let Self(Product { matrix, mut stream, panels, tokens, out }, unpacked) = self;
@@ -161,6 +171,7 @@ impl<S: Stream> ManyTokens<'_, S> {
     }
 }
 
+/// The products of `T` tokens with the `P` panels in `unpacked`.
 #[inline(always)]
 fn tile<I: Isa, const P: usize, const T: usize>(
     isa: I,
@@ -170,6 +181,7 @@ fn tile<I: Isa, const P: usize, const T: usize>(
     tokens: [&Rounded; T],
 ) -> [[I::Floats; P]; T] {
     let mut results = [[I::Floats::zeroed(); P]; T];
+    // Slices of one known length let the compiler drop the bounds checks in the inner loop.
     let mut activations = [&[][..]; T];
     for t in 0..T {
         activations[t] = &tokens[t].blocks[..unpacked.len()];

@@ -7,19 +7,23 @@ use crate::PANEL;
 use crate::isa::scalar::Scalar;
 use crate::isa::{Isa, PREFETCH};
 
-/// How many blocks before their use BITCOS signs are scattered. That hides the latency, and by then
-/// scalar stores have reached the cache, from which one vector load takes them all.
+/// The signs of a BITCOS block are scattered this many blocks before it is multiplied. That hides
+/// the latency of scattering, and gives the eight scalar stores of the `pdep` path time to reach the
+/// cache, from which one vector load then takes them. At this distance a Zen 5 core unpacks 135 G
+/// weights/s.
 pub(super) const AHEAD: usize = 8;
 
-/// Blocks from the start of a panel on.
+/// The blocks of a matrix in order, starting at some panel.
 pub(super) trait Stream {
-    /// Comes before the first block.
+    /// Must be called once, before the first block is asked for.
     #[inline(always)]
     fn begin(&mut self, _isa: impl Isa) {}
 
+    /// The next block, as two vectors of 2-bit codes.
     fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 2];
 }
 
+/// Reads blocks that are stored as 2-bit codes already.
 pub(super) struct TwoBit<'a>(std::slice::Iter<'a, [[u8; 64]; 2]>);
 
 impl Stream for TwoBit<'_> {
@@ -32,7 +36,7 @@ impl Stream for TwoBit<'_> {
     }
 }
 
-/// The positive weights of the blocks to come.
+/// For each of the next [`AHEAD`] blocks, a bit for each weight that is +1.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(super) struct Ring([[u64; 8]; AHEAD]);
@@ -45,15 +49,18 @@ pub(super) struct Bitcos<'a> {
 }
 
 impl Bitcos<'_> {
-    /// The place in the ring of the block so many after the current one.
+    /// The place in the ring for the block that is `block` ahead of the current one. The number of
+    /// blocks that are left serves as the position, so no counter is needed.
     #[inline(always)]
     fn slot(&mut self, block: usize) -> &mut [u64; 8] {
         &mut self.ring.0[self.presence.len().wrapping_sub(block) % AHEAD]
     }
 
+    /// Fills the slot of the block that is `block` ahead, and moves past its signs.
     #[inline(always)]
     fn scatter(&mut self, isa: impl Isa, block: usize) {
-        let (presence, signs) = (self.presence, self.signs);
+        let presence = self.presence;
+        let signs = self.signs;
         let window = signs.first_chunk().expect("the signs are padded");
         self.signs = &signs[isa.positives(&presence[block], window, self.slot(block))..];
     }
@@ -80,6 +87,7 @@ impl Stream for Bitcos<'_> {
 }
 
 impl TernaryMatrix {
+    /// The stream from `panel` on, for a matrix in the 2-bit layout.
     pub(super) fn two_bit(&self, panel: usize) -> TwoBit<'_> {
         TwoBit(cast_slice(&self.blocks)[panel * self.segments.blocks..].iter())
     }
@@ -91,7 +99,7 @@ impl TernaryMatrix {
         Some(Bitcos { presence, signs: &signs.bytes[signs.starts[panel]..], ring })
     }
 
-    /// Unpacks the matrix, which has so many `rows`, as a product would.
+    /// The trits of all `rows` of the matrix, read through the same stream as in a product.
     pub(crate) fn trits(&self, rows: usize) -> Vec<i8> {
         match self.bitcos(0, &mut Ring::zeroed()) {
             Some(stream) => self.unpack(stream, rows),
@@ -100,7 +108,7 @@ impl TernaryMatrix {
     }
 
     fn unpack(&self, mut stream: impl Stream, rows: usize) -> Vec<i8> {
-        let width = self.segments.widths[0];
+        let width = self.segments.widths.row;
         let mut trits = vec![0; rows * width];
         stream.begin(Scalar);
         for panel in trits.chunks_mut(PANEL * width) {
