@@ -1,10 +1,13 @@
 //! What programs rely on. Every flag and key here is promised: add to the lists, never take away.
 
+mod rust;
+
 use serde_json::Value;
 
 use crate::support::{Sandbox, testdata};
 
 const DECODING: &str = "--layout --kernel --activations --device";
+const SWEEP: &str = "--rows --columns --zero-densities --kernel --svg";
 const CONVERTING: &str = "-o, --format --for --absmean --embeddings --fallback --lossy \
     --split-size --zstd --dry-run --verify --force";
 
@@ -24,10 +27,10 @@ fn every_command_keeps_its_flags() {
         ),
         ("perplexity", &["--text --context", DECODING]),
         ("bench decode", &["--prompt-tokens -n,", DECODING]),
-        ("bench gemv", &["--rows --columns --zero-densities --kernel --svg --device"]),
+        ("bench gemv", &[SWEEP, "--device"]),
         ("bench gemm", &["--sizes --kernel --device"]),
-        ("bench roofline", &["--svg"]),
-        ("bench checkpoint", &["--layers --masters"]),
+        ("bench roofline", &[SWEEP]),
+        ("bench checkpoint", &["--layers --vocabulary --masters"]),
     ];
     for (command, flags) in commands {
         let help = Sandbox::new().run(command.split(' ').chain(["--help"])).exits(0).stdout;
@@ -51,7 +54,8 @@ fn assert_keys(report: &Value, pointer: &str, keys: &str) {
 fn every_report_keeps_its_keys() {
     const VERIFICATION: &str = "passed checks mean_kl top1_agreement loss sample";
     const COUNTS: &str = "weight_count zero_count zero_density bits_per_weight";
-    let (sandbox, source) = (Sandbox::new(), testdata("bitnet"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bitnet");
     for (command, from, to) in
         [("convert", source.as_str(), "a.gguf"), ("pack", "a.gguf", "b.gguf")]
     {
@@ -79,13 +83,45 @@ fn every_report_keeps_its_keys() {
         "",
         "perplexity token_count",
     );
-    let speeds = "prefill_tokens_per_second decode_tokens_per_second bytes_per_token kernel layout";
-    assert_keys(&sandbox.json(["bench", "decode", "a.gguf"]), "", speeds);
+}
+
+#[test]
+fn every_benchmark_keeps_its_keys() {
+    const SWEEP: &str = "--rows 16 --columns 128 --zero-densities 0.4";
+    const TIMING: &str = "bytes seconds bytes_per_second";
+    let sandbox = Sandbox::new();
+    let report = sandbox.json(["bench", "decode", &testdata("bitnet")]);
+    let keys = "model hardware kernel layout prompt_tokens tokens prefill_tokens_per_second \
+        decode_tokens_per_second bytes_per_token read_bytes_per_second bandwidth_share \
+        device_memory_bytes checksum";
+    assert_keys(&report, "", keys);
+    let keys = "compute_seconds_per_token wait_seconds_per_token exchanges_per_token \
+        exchanged_bytes_per_token bytes_per_token weight_bytes cache_bytes peak_memory_bytes";
+    assert_keys(&report, "/ranks/0", keys);
+
+    let report = sandbox.json(format!("bench gemv {SWEEP}").split(' '));
+    assert_keys(&report, "", "hardware kernel rows columns read_bytes_per_second");
+    assert_keys(&report, "/points/0", "zero_density speedup");
+    assert_keys(&report, "/points/0/two_bit", TIMING);
+    assert_keys(&report, "/points/0/bitcos", TIMING);
+
+    let report = sandbox.json(format!("bench roofline {SWEEP}").split(' '));
+    assert_keys(&report, "", "hardware kernel read_bytes_per_second auto_layout auto_seconds");
+    let keys = "layout zero_density memory_bound compute_bound predicted measured";
+    assert_keys(&report, "/points/0", keys);
+
+    let report = sandbox.json("bench gemm --sizes 16 --kernel scalar".split(' '));
+    assert_keys(&report, "", "hardware scalar_loop_operations_per_second");
+    assert_keys(&report, "/points/0", "size kernel layout seconds operations_per_second speedup");
+
+    let report = sandbox.json("bench checkpoint folder --layers 1 --vocabulary 300".split(' '));
+    assert_keys(&report, "", "path bytes");
 }
 
 #[test]
 fn failures_keep_their_exit_codes_and_still_print_one_object() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bonsai"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bonsai");
     let cases: [(&[&str], i32, &str); 3] = [
         (&["convert", "--no-such-flag"], 2, "code message hint"),
         (&["run", "missing", "-p", "a"], 2, "code message hint"),
