@@ -4,7 +4,8 @@ use crate::support::{Sandbox, testdata};
 
 #[test]
 fn decode_reports_its_keys_and_the_same_tokens_in_both_layouts() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bitnet"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bitnet");
     let [two_bit, bitcos] = ["two-bit", "bitcos"]
         .map(|layout| sandbox.json(["bench", "decode", &source, "--layout", layout]));
     assert_eq!((&bitcos["layout"], &bitcos["checksum"]), (&"bitcos".into(), &two_bit["checksum"]));
@@ -28,9 +29,10 @@ fn the_sweep_reads_two_minus_z_bits_a_weight_and_is_drawn() {
         "--svg",
         "chart.svg",
     ];
-    for point in
-        sandbox.json([&["bench", "gemv"], &small[..]].concat())["points"].as_array().unwrap()
-    {
+    let gemv = sandbox.json([&["bench", "gemv"], &small[..]].concat());
+    let points = gemv["points"].as_array().unwrap();
+    assert_eq!(points.len(), 2);
+    for point in points {
         let bits = |layout: &str| point[layout]["bytes"].as_f64().unwrap() * 8.0 / (256.0 * 2048.0);
         // A scale for each 128 weights costs 0.125, and starting signs on a byte 0.055.
         assert!((bits("bitcos") - (2.18 - point["zero_density"].as_f64().unwrap())).abs() < 0.01);
@@ -44,7 +46,7 @@ fn the_sweep_reads_two_minus_z_bits_a_weight_and_is_drawn() {
 }
 
 #[test]
-fn gemm_covers_every_cpu_kernel() {
+fn gemm_covers_every_kernel_of_this_cpu() {
     let report = Sandbox::new().json(["bench", "gemm", "--sizes", "70"]);
     let points = report["points"].as_array().unwrap();
     for kernel in tritpack::kernels::names().into_iter().filter(|name| *name != "cuda") {

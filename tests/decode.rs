@@ -3,34 +3,52 @@
 use std::fs;
 use std::process::Stdio;
 
-use crate::support::{MODELS, Run, Sandbox, expected, mean_kl, read_logits, testdata};
+use tritpack::Format;
 
-const FORMATS: [&str; 8] = ["bitcos", "tq1_0", "iq2_bn", "tq2_0", "q2_0", "iq1_bn", "i2_s", "f16"];
+use crate::support::{MODELS, Run, Sandbox, expected, mean_kl, read_logits, testdata};
 
 fn transformers_logits(model: &str) -> Vec<Vec<f32>> {
     read_logits(testdata(&format!("expected/{model}.npy")))
 }
 
+/// The formats that cannot hold a stand-in. It must convert to every other.
+fn refusing_formats(model: &str) -> &'static [&'static str] {
+    match model {
+        "bitnet" | "falcon3" | "llama3" => &[],
+        // Rows of 64 weights do not fill these formats' blocks.
+        "bitcpm" | "bitcpm-master" | "bitnet-master" | "falcon-e-master" | "paretoq"
+        | "paretoq-clip" => &["tq1_0", "tq2_0", "i2_s"],
+        // Rows of 128 do not fill a block of 256, and I2_S has no scale for each row.
+        "catq-moe" | "catq-moe-fused" => &["tq1_0", "tq2_0", "i2_s"],
+        // These formats have fewer scales than one for each 128 weights.
+        "bonsai" | "bonsai-mlx" | "catq" => &["tq1_0", "iq2_bn", "tq2_0", "iq1_bn", "i2_s"],
+        // Rows of 60 or 72 weights fill no format's blocks.
+        "onebit" | "trilm" => &["tq1_0", "iq2_bn", "tq2_0", "q2_0", "iq1_bn", "i2_s"],
+        _ => panic!("say which formats cannot hold `{model}`"),
+    }
+}
+
 #[test]
 fn every_model_matches_transformers_in_every_format_that_holds_it() {
-    let (sandbox, mut formats_seen) = (Sandbox::new(), std::collections::HashSet::new());
+    let sandbox = Sandbox::new();
     for (model, options) in MODELS {
-        let (source, truth) = (testdata(model), transformers_logits(model));
+        let source = testdata(model);
+        let truth = transformers_logits(model);
         let kl = mean_kl(&truth, &sandbox.logits(&source, options));
         assert!(kl < 0.005, "{model}: {kl}");
-        for format in FORMATS {
+        for format in Format::ALL.iter().map(|format| format.name()) {
             let convert = ["convert", &source, "--format", format, "-o", "m.gguf", "--force"];
-            let converted = sandbox.run([&convert[..], options].concat());
-            if format != "bitcos" && converted.code == Some(2) {
-                continue;
+            let converted = sandbox.run([&convert[..], options, &["--json"]].concat());
+            if refusing_formats(model).contains(&format) {
+                let error = &converted.exits(2).json()["error"];
+                assert_eq!(error["code"], "does_not_fit", "{model} as {format}");
+            } else {
+                converted.exits(0);
+                let kl = mean_kl(&truth, &sandbox.logits("m.gguf", &[]));
+                assert!(kl < 0.005, "{model} as {format}: {kl}");
             }
-            converted.exits(0);
-            let kl = mean_kl(&truth, &sandbox.logits("m.gguf", &[]));
-            assert!(kl < 0.005, "{model} as {format}: {kl}");
-            formats_seen.insert(format);
         }
     }
-    assert_eq!(formats_seen.len(), FORMATS.len());
 }
 
 #[test]
@@ -77,8 +95,9 @@ fn logits_are_bit_identical_across_formats_layouts_and_threads() {
     }
 }
 
+/// The kernels that this CPU lacks show as ignored in `kernels/tests/cpu_kernels.rs`.
 #[test]
-fn every_kernel_and_activation_scale_matches_transformers() {
+fn the_kernels_of_this_cpu_match_transformers_with_either_activation_scale() {
     let sandbox = Sandbox::new();
     let kernels = tritpack::kernels::names().into_iter().filter(|name| *name != "cuda");
     for (kernel, model) in kernels.flat_map(|kernel| [(kernel, "onebit"), (kernel, "bonsai")]) {
@@ -209,7 +228,8 @@ fn a_chat_template_that_is_missing_raises_or_never_ends_is_refused() {
 
 #[test]
 fn a_closed_pipe_ends_generation_quietly() {
-    let (sandbox, (reader, writer)) = (Sandbox::new(), std::io::pipe().unwrap());
+    let sandbox = Sandbox::new();
+    let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let mut command = sandbox.command(["run", &testdata("bitnet"), "-p", "And"]);
     let run = Run::from(command.stdout(writer).stderr(Stdio::piped()).output().unwrap()).exits(0);

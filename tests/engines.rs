@@ -75,16 +75,18 @@ impl Engine {
     }
 
     /// Rope, row order, experts, multipliers and tokenizers, in F16 and split, so that every
-    /// stand-in fits. The engine must agree with transformers wherever we say that it runs.
-    fn assert_runs_all_that_we_say_it_does(&self) {
+    /// stand-in fits. The engine must agree with transformers wherever we say that it runs,
+    /// which must be for all but the `exceptions`.
+    fn assert_runs_all_that_we_say_it_does(&self, exceptions: &[&str]) {
         const CONTEXT: usize = 56;
-        let mut count = 0;
         // Its pre-tokenizer is newer than any llama.cpp that conda-forge has.
         for (model, options) in MODELS.iter().filter(|(model, _)| *model != "bitcpm-master") {
             let source = testdata(model);
             let convert = ["convert", &source, "--format", "f16", "--split-size", "200K"];
             let output = &self.sandbox.json([&convert, *options].concat())["outputs"][0];
-            if !output["engines"].as_array().unwrap().contains(&self.name.into()) {
+            let is_said_to_run = output["engines"].as_array().unwrap().contains(&self.name.into());
+            assert_eq!(is_said_to_run, !exceptions.contains(model), "{model}");
+            if !is_said_to_run {
                 continue;
             }
             let (file, expected) = (output["path"].as_str().unwrap(), expected(model));
@@ -103,9 +105,7 @@ impl Engine {
             let short = "minicpm.rope.scaling.original_context_length=int:256";
             let more = ["--chunks", "1", "--override-kv", short];
             self.assert_perplexity(file, "text", CONTEXT, &more, truth);
-            count += 1;
         }
-        assert!(count >= 13, "only {count} models were tried");
     }
 }
 
@@ -124,13 +124,13 @@ fn ik_runs_our_iq1_bn_and_iq2_bn() {
 #[test]
 #[ignore = "needs llama.cpp in TRITPACK_LLAMA_CPP"]
 fn llama_cpp_runs_every_family_that_we_say_it_does() {
-    Engine::llama_cpp().assert_runs_all_that_we_say_it_does();
+    Engine::llama_cpp().assert_runs_all_that_we_say_it_does(&["bitnet", "bitnet-master"]);
 }
 
 #[test]
 #[ignore = "needs ik_llama.cpp in TRITPACK_IK_LLAMA_CPP"]
 fn ik_runs_every_family_that_we_say_it_does() {
-    Engine::ik().assert_runs_all_that_we_say_it_does();
+    Engine::ik().assert_runs_all_that_we_say_it_does(&["bitcpm"]);
 }
 
 #[test]

@@ -4,10 +4,12 @@ import pytest
 from tritpack import kernels
 
 LAYOUTS = ["two-bit", "bitcos"]
-CUDA = pytest.param(
-    "cuda", marks=pytest.mark.skipif("cuda" not in kernels.available(), reason="needs a GPU")
-)
-KERNELS = [*(name for name in kernels.available() if name != "cuda"), CUDA]
+NAMES = ["scalar", "avx2", "avx-vnni", "avx512", "avx512-zen5", "neon", "cuda"]
+AVAILABLE = kernels.available()
+KERNELS = [
+    pytest.param(name, marks=pytest.mark.skipif(name not in AVAILABLE, reason=f"needs {name}"))
+    for name in NAMES
+]
 
 
 @pytest.fixture
@@ -17,6 +19,11 @@ def random():
 
 def product(activations, trits):
     return activations.astype(np.int64) @ trits.astype(np.int64).T
+
+
+def test_no_available_kernel_goes_untested():
+    assert "scalar" in AVAILABLE
+    assert set(AVAILABLE) <= set(NAMES)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

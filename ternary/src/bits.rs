@@ -163,7 +163,7 @@ mod tests {
     }
 
     #[test]
-    fn the_vector_path_equals_the_portable_one() {
+    fn the_path_that_this_cpu_takes_round_trips_through_the_portable_words() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..1000 {
             let trits: [i8; 64] = std::array::from_fn(|_| random.i8(-1..=1));

@@ -40,7 +40,11 @@ fn read_as(name: &str, like: &Tensor, bytes: Vec<u8>) -> Tensor {
 fn we_write_the_bytes_of_the_reference_quantizers() {
     let mut formats = std::collections::HashSet::new();
     for case in cases("cases") {
-        let Ok(format) = case["type"].as_str().unwrap().parse() else { continue };
+        let format = match case["type"].as_str().unwrap() {
+            // These two are read, and never written.
+            "IQ2_BN_R4" | "Q1_0" => continue,
+            name => name.parse().unwrap(),
+        };
         let model = model(vec![source(&case, |scale| scale)]);
         let (gguf, _folder) = write(&plan(&model, format, &PlanOptions::default()).unwrap(), false);
         assert_eq!(bytes(&gguf.stored()[0]), from_hex(&case["hex"]), "{format} {}", case["name"]);
