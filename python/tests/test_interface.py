@@ -1,7 +1,7 @@
 """What programs rely on. Everything here is promised: add to the lists, never take away.
 
-A released signature is written as an empty function with the same parameters. The real one may have more,
-as long as every call that the release accepted still means the same.
+A released signature is written as an empty function with the same parameters. The real one may have
+more, as long as every call that the release accepted still means the same.
 """
 
 import inspect

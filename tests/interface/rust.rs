@@ -29,24 +29,12 @@ macro_rules! items {
     ($($item:path: $type:ty;)*) => { $(const _: $type = $item;)* };
 }
 
-/// The struct has these fields, which can be read and written, with exactly these types.
+/// The struct has these fields, of these types. They are compared through raw pointers, because a
+/// reference to a `Box<String>` would pass for one to a `String`.
 macro_rules! fields {
     ($($name:ty { $($field:ident: $type:ty),* $(,)? })*) => {
-        $($(const _: fn(&mut $name, Exactly<$type>) = |value, exactly| {
-            exactly.is(&mut value.$field);
-        };)*)*
+        $($(const _: fn(&mut $name) -> *mut $type = |value| &raw mut value.$field;)*)*
     };
-}
-
-/// Compares types without coercing, which would let a `Box<String>` pass for a `String`.
-struct Exactly<T>(std::marker::PhantomData<T>);
-
-impl<T> Exactly<T> {
-    fn is<Found>(self, _: &mut Found)
-    where
-        Self: Into<Exactly<Found>>,
-    {
-    }
 }
 
 /// The enum has these variants without data, and `as` turns them into these numbers.
