@@ -38,6 +38,10 @@ pub const TOKENS: Limit = Limit { what: "the size of the vocabulary", max: 4_000
 pub const ZSTD_EXPANSION: Limit = Limit { what: "the zstd expansion ratio", max: 256 };
 /// Instructions that rendering a chat template may take.
 pub const TEMPLATE_STEPS: Limit = Limit { what: "the chat template's work", max: 1_000_000 };
+/// The bytes that rendering a chat template may read and write, apart from the conversation's.
+pub const TEMPLATE_WORK_BYTES: Limit = Limit { what: "the chat template's memory", max: 64 << 20 };
+/// Brackets, blocks, calls and values within each other in a chat template. Python stops there too.
+pub const TEMPLATE_DEPTH: Limit = Limit { what: "the chat template's nesting", max: 1000 };
 /// The text that a chat template may add to a message.
 pub const TEMPLATE_BYTES: Limit = Limit { what: "the chat template's output", max: 1 << 20 };
 
@@ -53,4 +57,25 @@ impl Limit {
             "no real model comes near this limit (docs/limits.md): the file is probably damaged",
         ))
     }
+}
+
+/// Refuses input that will take about `bytes` of memory, if the process cannot have as much.
+///
+/// A failed allocation aborts, and parsers allocate in countless small pieces. So their total is
+/// asked for once beforehand, in a way that may fail, and given back untouched.
+pub fn check_memory(bytes: u64) -> Result<()> {
+    let mut trial = Vec::<u8>::new();
+    let outcome = trial.try_reserve_exact(usize::try_from(bytes).unwrap_or(usize::MAX));
+    // Without this the compiler may leave out an allocation that nothing uses.
+    std::hint::black_box(&mut trial);
+    outcome.map_err(|_| {
+        Error::refused(
+            "limit_exceeded",
+            format!(
+                "reading it takes up to {} MB of memory, above the limit of this process",
+                bytes / 1_000_000
+            ),
+            "allow the process more memory, if the file is meant to be this large",
+        )
+    })
 }
