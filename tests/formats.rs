@@ -1,6 +1,7 @@
 //! Reading and repacking GGUF files, ours and other people's.
 
 mod damage;
+mod dense;
 pub mod raw;
 
 use std::fs;

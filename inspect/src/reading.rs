@@ -30,13 +30,12 @@ impl Reading {
 /// the model.
 pub(crate) fn read(model: &Model, progress: &Progress) -> Result<Vec<Reading>> {
     let surveys = tritpack_packer::survey(model, progress);
-    let floats = model.tensors.iter().filter(|tensor| is_float(tensor));
-    progress.begin("checking the dense tensors", floats.map(|t| t.shape.weights()).sum());
+    let dense = model.tensors.iter().filter(|tensor| !tensor.is_ternary());
+    progress.begin("checking the dense tensors", dense.map(|t| t.shape.weights()).sum());
     let readings = model.tensors.par_iter().zip(surveys).map(|(tensor, survey)| {
         let reading = match survey {
             Some(survey) => survey.map(Reading::Ternary),
-            None if is_float(tensor) => read_floats(tensor, progress),
-            None => Ok(Reading::Dense),
+            None => read_dense(tensor, progress),
         };
         reading.or_else(|error| match error.kind() {
             ErrorKind::Refused => Ok(Reading::Damaged(error)),
@@ -51,16 +50,20 @@ fn is_float(tensor: &Tensor) -> bool {
 }
 
 /// Divides the rows among the threads, because one embedding can be most of a model.
-fn read_floats(tensor: &Tensor, progress: &Progress) -> Result<Reading> {
+fn read_dense(tensor: &Tensor, progress: &Progress) -> Result<Reading> {
     const BANDS_PER_TASK: usize = 16;
     let columns = tensor.shape.columns();
-    let (mut first_row, mut first_bytes) = (vec![0.0; columns], Vec::new());
-    tensor.read_values(0..1, &mut first_row)?;
+    let mut first_row = vec![0.0; columns];
+    let mut first_bytes = Vec::new();
+    if is_float(tensor) {
+        tensor.read_values(0..1, &mut first_row)?;
+    }
     tensor.for_bytes(0..1, |_, bytes| {
         first_bytes = bytes.to_vec();
         Ok(())
     })?;
-    let constant = AtomicBool::new(first_row.iter().all(|&value| value == first_row[0]));
+    let is_level = first_row.iter().all(|&value| value == first_row[0]);
+    let constant = AtomicBool::new(is_float(tensor) && is_level);
     let bands: Vec<_> = bands(0..tensor.shape.rows(), columns).collect();
     bands.par_chunks(BANDS_PER_TASK).try_for_each(|bands| {
         tensor.for_bytes(bands[0].start..bands[bands.len() - 1].end, |rows, bytes| {

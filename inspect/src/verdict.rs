@@ -1,5 +1,8 @@
 //! What an audit comes to, in a few sentences.
 
+use std::collections::BTreeSet;
+
+use tritpack_packer::owner_of_type;
 use tritpack_ternary::text::list;
 use tritpack_ternary::{Encoding, Model, Tensor};
 
@@ -30,6 +33,7 @@ pub(crate) fn of(model: &Model, formats: &[FormatAudit]) -> String {
         saving(model.file_bytes, bytes)
     )];
     sentences.push(engines(model, best, formats));
+    sentences.extend(owners(model));
     sentences.extend(embeddings(model, best.bytes.unwrap_or(0)));
     sentences.join(" ")
 }
@@ -56,6 +60,9 @@ fn engines(model: &Model, best: &FormatAudit, formats: &[FormatAudit]) -> String
             if model.metadata.is_some() { "can repack but not run" } else { "cannot convert" };
         return format!("tritpack does not know the {part}, so it {can} this model.");
     }
+    if let Err(error) = model.check_runnable() {
+        return format!("tritpack can repack but not run this model: {error}.");
+    }
     if !best.engines.is_empty() {
         let others = best.engines.iter().map(|engine| engine.name());
         return format!("It runs on {}.", list(others.chain(["tritpack"]), "and"));
@@ -69,6 +76,15 @@ fn engines(model: &Model, best: &FormatAudit, formats: &[FormatAudit]) -> String
         ),
         None => "Only tritpack runs this model correctly.".into(),
     }
+}
+
+/// Whose the source's ternary types are, where no row of the table of formats says so.
+fn owners(model: &Model) -> impl Iterator<Item = String> {
+    let ternary = model.tensors.iter().filter(|tensor| tensor.is_ternary());
+    let types: BTreeSet<&str> = ternary.map(|tensor| tensor.stored_as).collect();
+    types.into_iter().filter_map(|name| {
+        Some(format!("The source's {name} is a type of {}.", owner_of_type(name)?))
+    })
 }
 
 /// Where the embedding and the head are the larger part, what a narrower type would save.

@@ -42,7 +42,7 @@ blocks! {
     F32 { values: [f32; PANEL] }, 1, |self, _, _| cast(self.values);
     F16 { pub bits: [u16; PANEL] }, 1, |self, isa, _| isa.load_f16(self.bits);
     Bf16 { bits: [u16; PANEL] }, 1, |self, isa, _| isa.load_bf16(self.bits);
-    /// Q4_K and Q6_K, exactly, at twelve bits a weight.
+    /// Any block type, exactly, at twelve bits a weight.
     Affine { scales: [f32; PANEL], offsets: [f32; PANEL], codes: [[i8; PANEL]; 16] }, 16,
         |self, isa, k| isa.mul_add(isa.load_i8(self.codes[k]), cast(self.scales), cast(self.offsets));
 }

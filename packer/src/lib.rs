@@ -22,7 +22,7 @@ pub use engine::Engine;
 pub use format::Format;
 pub use layout::bitcos::stored_cost;
 pub use plan::{Plan, PlanOptions, survey};
-pub use read::{Gguf, Stored, mislabelled_file_type};
+pub use read::{Gguf, Stored, mislabelled_file_type, owner_of_type};
 pub use write::{Destination, Staged, publish, write};
 
 #[cfg(test)]

@@ -114,6 +114,7 @@ fn write(
         return Ok(report);
     }
     let staged = tritpack_packer::write(&outputs, progress)?;
+    report.warnings.extend(model.tensors.iter().filter_map(|tensor| tensor.underflow()));
     for ((plan, destination), staged) in outputs.iter().zip(&staged) {
         let mut output = Output::new(plan, destination, staged.bytes()?, &report.source);
         let verify = || crate::verify::staged(staged.path(), source, &options.decoding, context);

@@ -53,6 +53,17 @@ impl Model {
         self.vocabulary.as_deref().map_err(Clone::clone)
     }
 
+    /// Refuses a model that tritpack cannot run: its architecture or its tokenizer is not
+    /// understood, or a tensor has a type that is not decoded.
+    pub fn check_runnable(&self) -> Result<()> {
+        self.architecture()?;
+        self.vocabulary()?;
+        self.tensors.iter().try_for_each(|tensor| match tensor.encoding() {
+            Some(encoding) => encoding.check_decodable().map_err(|e| e.in_tensor(&tensor.name)),
+            None => Ok(()),
+        })
+    }
+
     /// The tensor called `name`.
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.tensors.iter().find(|tensor| tensor.name == name)

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
-use crate::{Band, Encoding, Error, Extent, Float, ReadAt, Result, Role, limits, simd};
+use crate::{Band, Encoding, Error, Extent, Float, ReadAt, Result, Role, Warning, limits, simd};
 
 /// Dimensions, outermost first. The last is the length of a row; the others count rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,6 +84,11 @@ impl TritRows for Band {
 pub trait DenseRows: Send + Sync {
     /// Fills `out`, which has just the right length, with the bytes of `rows`.
     fn read(&self, rows: Range<usize>, out: &mut [u8]) -> Result<()>;
+
+    /// The first row read so far in which rounding to the type wiped out a whole block.
+    fn first_wiped_row(&self) -> Option<usize> {
+        None
+    }
 }
 
 impl DenseRows for Extent {
@@ -212,6 +217,18 @@ impl Tensor {
         }
     }
 
+    /// Tells of values that were too small for the tensor's new type, once it has been read.
+    pub fn underflow(&self) -> Option<Warning> {
+        let Data::Dense(Dense { encoding, rows }) = &self.data else { return None };
+        let message = format!(
+            "has blocks of values that are too small for {} and became zeros, first in row {}; \
+             --embeddings keep preserves them",
+            encoding.name,
+            rows.first_wiped_row()?
+        );
+        Some(Warning::about(&self.name, "values_underflow", message))
+    }
+
     /// Replaces the content of `band` with `rows` of a ternary tensor.
     pub fn read_band(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
         let Data::Ternary(source) = &self.data else { unreachable!("{} is dense", self.name) };
@@ -232,8 +249,8 @@ impl Tensor {
         })
     }
 
-    /// Calls `work` with the bytes of `rows` of a dense tensor, a band at a time. Floats are
-    /// checked to be finite.
+    /// Calls `work` with the bytes of `rows` of a dense tensor, a band at a time. Floats and
+    /// block scales are checked to be finite.
     pub fn for_bytes(
         &self,
         rows: Range<usize>,
@@ -244,7 +261,7 @@ impl Tensor {
         let outcome = bands(rows, self.shape.columns()).try_for_each(|rows| {
             bytes.resize(rows.len() * dense.encoding.bytes(self.shape.columns()), 0);
             dense.rows.read(rows.clone(), &mut bytes)?;
-            dense.encoding.float().map_or(Ok(()), |float| float.check_finite(&bytes))?;
+            dense.encoding.check_finite(&bytes, self.shape.columns())?;
             work(rows, &bytes)
         });
         outcome.map_err(|e| e.in_tensor(&self.name))
@@ -258,7 +275,9 @@ impl Tensor {
         };
         match self.encoding() {
             Some(encoding) => self.for_bytes(rows.clone(), |band, bytes| {
-                encoding.decode(bytes, &mut out[place(band)])
+                let stored = bytes.chunks_exact(encoding.bytes(columns));
+                let mut rows = stored.zip(out[place(band)].chunks_exact_mut(columns));
+                rows.try_for_each(|(row, out)| encoding.decode(row, out))
             }),
             None => self.for_bands(rows.clone(), |rows, band| {
                 simd::dispatch(

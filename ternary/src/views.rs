@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::{
     Band, Cost, Data, Dense, DenseRows, Encoding, Error, Progress, Result, Shape, Span, Tensor,
@@ -150,24 +151,35 @@ pub fn encode(tensor: &Tensor, encoding: Encoding) -> Result<Tensor> {
         let hint = "pass --embeddings f16 or keep";
         return Err(Error::refused("does_not_fit", message, hint).in_tensor(&tensor.name));
     }
-    let rows = Arc::new(Encoded { source: tensor.clone(), encoding });
+    let first_wiped_row = AtomicUsize::new(usize::MAX);
+    let rows = Arc::new(Encoded { source: tensor.clone(), encoding, first_wiped_row });
     Ok(tensor.with_data(Data::Dense(Dense { encoding, rows })))
 }
 
 struct Encoded {
     source: Tensor,
     encoding: Encoding,
+    /// `usize::MAX` until there is one.
+    first_wiped_row: AtomicUsize,
 }
 
 impl DenseRows for Encoded {
+    fn first_wiped_row(&self) -> Option<usize> {
+        Some(self.first_wiped_row.load(Relaxed)).filter(|&row| row != usize::MAX)
+    }
+
     fn read(&self, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
         let mut values = vec![0.0; rows.len() * self.source.shape.columns()];
-        self.source.read_values(rows, &mut values)?;
+        self.source.read_values(rows.clone(), &mut values)?;
         let mut bytes = Vec::with_capacity(out.len());
         self.encoding.encode(&values, &mut bytes);
-        if self.encoding == Encoding::F16 && crate::Float::F16.check_finite(&bytes).is_err() {
-            let hint = "pass --embeddings keep";
-            return Err(Error::refused("does_not_fit", "a value is too large for F16", hint));
+        if self.encoding.check_finite(&bytes, self.source.shape.columns()).is_err() {
+            let message = format!("a value is too large for {}", self.encoding.name);
+            return Err(Error::refused("does_not_fit", message, "pass --embeddings keep"));
+        }
+        if let Some(place) = self.encoding.first_wiped(&values, &bytes) {
+            let row = rows.start + place / self.source.shape.columns();
+            self.first_wiped_row.fetch_min(row, Relaxed);
         }
         out.copy_from_slice(&bytes);
         Ok(())

@@ -50,7 +50,24 @@ fn arrange(encoding: Encoding, row: &[u8], out: &mut [u8]) {
     }
 }
 
-/// Calls `put` with each row of a share, in `encoding`: its own, or F32.
+/// Whether the type is codes times one F16 scale for each 32, and so is Q8_0 with fewer bits.
+fn widens_to_q8_0(encoding: Encoding) -> bool {
+    matches!(encoding.name, "Q4_0" | "Q5_0" | "Q6_0" | "IQ4_NL")
+}
+
+/// The same values as Q8_0, for whole blocks of a type that [`widens_to_q8_0`].
+fn widen(encoding: Encoding, bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut wide = Vec::new();
+    encoding.for_groups(bytes, |group| {
+        if wide.len().is_multiple_of(Encoding::Q8_0.block_bytes) {
+            Float::F16.encode(&[group.scale], &mut wide);
+        }
+        wide.extend(group.codes.map(i8::cast_unsigned));
+    })?;
+    Ok(wide)
+}
+
+/// Calls `put` with each row of a share, in `encoding`: its own, Q8_0 if it widens to that, or F32.
 fn for_rows(share: &Share, encoding: Encoding, mut put: impl FnMut(usize, &[u8])) -> Result<()> {
     let tensor = share.part.0;
     let columns = tensor.shape.columns();
@@ -62,6 +79,10 @@ fn for_rows(share: &Share, encoding: Encoding, mut put: impl FnMut(usize, &[u8])
     if tensor.encoding() == Some(encoding) {
         return tensor.for_bytes(share.rows.clone(), put_band);
     }
+    if let (Some(narrow), Encoding::Q8_0) = (tensor.encoding(), encoding) {
+        let rows = share.rows.clone();
+        return tensor.for_bytes(rows, |rows, bytes| put_band(rows, &widen(narrow, bytes)?));
+    }
     bands(share.rows.clone(), columns).try_for_each(|rows| {
         let (mut values, mut bytes) = (vec![0.0; rows.len() * columns], Vec::new());
         tensor.read_values(rows.clone(), &mut values)?;
@@ -71,11 +92,15 @@ fn for_rows(share: &Share, encoding: Encoding, mut put: impl FnMut(usize, &[u8])
 }
 
 impl DenseMatrix {
-    /// Parts of different types meet in F32. So does a type that we cannot decode, whose refusal
-    /// then comes from reading its values.
+    /// Parts of different types meet in F32, as does a type that has no kernel.
     pub fn load(gpu: &Gpu, stack: Stack, progress: &Progress) -> Result<Self> {
-        let is_common =
-            |encoding| stack.parts().iter().all(|(tensor, _)| tensor.encoding() == Some(encoding));
+        let on_device = |stored| if widens_to_q8_0(stored) { Encoding::Q8_0 } else { stored };
+        let is_common = |encoding| {
+            stack
+                .parts()
+                .iter()
+                .all(|(tensor, _)| tensor.encoding().map(on_device) == Some(encoding))
+        };
         let (encoding, kernels) =
             KERNELS.into_iter().find(|&(encoding, _)| is_common(encoding)).unwrap_or(KERNELS[0]);
         let (columns, row_bytes) = (stack.columns(), row_bytes(encoding, stack.columns()));
@@ -137,5 +162,26 @@ impl DenseMatrix {
             &argument,
         ));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn widening_to_q8_0_keeps_every_value() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let narrow: Vec<_> =
+            (0..400).filter_map(Encoding::from_id).filter(|&e| widens_to_q8_0(e)).collect();
+        assert_eq!(narrow.len(), 4);
+        for encoding in narrow {
+            let mut bytes: Vec<u8> = (0..encoding.bytes(256)).map(|_| random.u8(..)).collect();
+            bytes.chunks_mut(encoding.block_bytes).for_each(|block| block[1] &= 0xbf);
+            let mut values = [[0.0; 256]; 2];
+            encoding.decode(&bytes, &mut values[0]).unwrap();
+            Encoding::Q8_0.decode(&widen(encoding, &bytes).unwrap(), &mut values[1]).unwrap();
+            assert_eq!(values[0], values[1], "{}", encoding.name);
+        }
     }
 }

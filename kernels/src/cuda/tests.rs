@@ -238,6 +238,15 @@ fn gpu_products_and_embeddings_match_the_decoded_weights_of_every_type() {
     tensors.extend(
         [601, 128, 50].map(|group| ternary(&mut random, &[83, 601], group, |r| r.f32() + 0.5)),
     );
+    // Of the other block types, some are widened to Q8_0 and the rest to F32. Bytes from 0x10 to
+    // 0x3f make finite scales wherever a type keeps them.
+    for encoding in (0..400).filter_map(Encoding::from_id) {
+        if encoding.block > 1 && encoding.check_decodable().is_ok() && encoding.name != "MXFP4" {
+            let bytes = (0..83 * encoding.bytes(768)).map(|_| random.u8(0x10..0x40));
+            let bytes = Extent::whole(Vec::from_iter(bytes));
+            tensors.push(Tensor::dense("w", Shape::of(&[83, 768]).unwrap(), encoding, bytes));
+        }
+    }
 
     let (mut space, mut batch) =
         (Workspace::new(&gpu, Activations::Token, EPSILON), Batch::new(&gpu));

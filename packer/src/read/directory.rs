@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use tritpack_ternary::{Encoding, Error, Extent, ReadAt, Result, Shape, text};
+use tritpack_ternary::{Encoding, Error, Extent, ReadAt, Result, Shape};
 
-use super::Stored;
 use super::parts::Part;
+use super::{Stored, owners};
 use crate::header::{Entry, invalid};
 use crate::keys::provenance::Recorded;
 use crate::layout::{Packed, TYPES};
@@ -18,7 +18,7 @@ pub(super) enum Kind {
 }
 
 /// The ids that one engine or another has used for something else.
-const CONTESTED: [u32; 4] = [36, 42, 142, 143];
+const CONTESTED: [u32; 5] = [36, 39, 42, 142, 143];
 
 impl Kind {
     fn bytes(self, entry: &Entry) -> Result<u64> {
@@ -28,14 +28,16 @@ impl Kind {
                 let cost = packed.cost(&Shape::new(entry.dimensions.iter().copied())?);
                 cost.map(|cost| cost.bytes()).map_err(|why| misshapen(packed.label().name, why))
             }
-            Self::Dense(Encoding { name, block, block_bytes, .. }) => {
+            Self::Dense(encoding @ Encoding { name, block, block_bytes, .. }) => {
                 let columns = entry.dimensions.last().copied().unwrap_or(1);
                 if !columns.is_multiple_of(block as u64) {
                     return Err(misshapen(name, format!("its rows hold {columns} weights")));
                 }
                 // A size that saturates lies past the end of any file.
                 let values = entry.dimensions.iter().fold(1_u64, |n, &d| n.saturating_mul(d));
-                Ok((values / block as u64).saturating_mul(block_bytes as u64))
+                let row_scales = (values / columns.max(1)).saturating_mul(encoding.bytes(0) as u64);
+                let blocks = (values / block as u64).saturating_mul(block_bytes as u64);
+                Ok(blocks.saturating_add(row_scales))
             }
         }
     }
@@ -85,16 +87,29 @@ fn slots(part: &Part) -> Vec<Slot<'_>> {
 
 /// The type that `id` means for `slots`, which are all the tensors that have it.
 fn settle(id: u32, slots: &[&Slot], we_wrote_it: bool) -> Result<Kind> {
-    if let Some(encoding) = Encoding::from_id(id) {
-        return Ok(Kind::Dense(encoding));
-    }
-    let all = || TYPES.iter().copied().filter(|packed| packed.label().id == id);
-    let unsupported = |message: String| {
-        let hint = "docs/formats.md lists the types that are read; the file may also be damaged";
+    let unsupported = |verdict: &str| {
+        let (message, hint) = match owners::meanings(id) {
+            Some(meanings) => (
+                format!("its type id {id} means {meanings}, {verdict}"),
+                "start from the model's checkpoint, or from a type that docs/formats.md lists",
+            ),
+            None => (
+                format!("its type id {id} is not known"),
+                "docs/formats.md lists the types that are read; the file may be from a newer \
+                 engine, or damaged",
+            ),
+        };
         slots[0].blame(Error::refused("unsupported_type", message, hint))
     };
-    let first =
-        all().next().ok_or_else(|| unsupported(format!("its type id {id} is not known")))?;
+    let mismatch = || unsupported("and the tensors' sizes match none of these that tritpack reads");
+    if let Some(encoding) = Encoding::from_id(id) {
+        let kind = Kind::Dense(encoding);
+        let lacks_room = |slot: &&Slot| !kind.bytes(slot.entry).is_ok_and(|size| size <= slot.room);
+        let is_another = CONTESTED.contains(&id) && !we_wrote_it && slots.iter().all(lacks_room);
+        return if is_another { Err(mismatch()) } else { Ok(kind) };
+    }
+    let all = || TYPES.iter().copied().filter(|packed| packed.label().id == id);
+    let first = all().next().ok_or_else(|| unsupported("which tritpack does not read"))?;
     if we_wrote_it || !CONTESTED.contains(&id) {
         return Ok(Kind::Packed(first));
     }
@@ -108,13 +123,8 @@ fn settle(id: u32, slots: &[&Slot], we_wrote_it: bool) -> Result<Kind> {
     }
     match fitting[..] {
         [packed] => Ok(Kind::Packed(packed)),
-        _ => {
-            let names = text::list(all().map(|packed| packed.label().name), "or");
-            let verdict = if fitting.is_empty() { "do not match" } else { "do not tell which" };
-            Err(unsupported(format!(
-                "type id {id} means {names}, but the tensors' sizes {verdict}"
-            )))
-        }
+        [] => Err(mismatch()),
+        _ => Err(unsupported("and the tensors' sizes do not tell which")),
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod directory;
 mod model;
+mod owners;
 mod parts;
 
 use std::hash::Hasher;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use model::mislabelled_file_type;
+pub use owners::owner_of_type;
 use tritpack_ternary::{
     Encoding, Error, Extent, Float, Metadata, Progress, ReadAt, Result, Warning,
 };
@@ -19,6 +21,7 @@ use twox_hash::XxHash3_64;
 
 use self::directory::Kind;
 use crate::keys::provenance;
+use crate::layout::i2_s;
 use crate::names;
 
 /// A tensor as a file stores it. A BITCOS tensor of the model is three of these.
@@ -52,6 +55,15 @@ impl Stored {
     }
 }
 
+/// The doubt about I2_S tensors that another program wrote, if there are any.
+fn assumed_order(stored: &[Stored]) -> Option<Warning> {
+    let message = "I2_S is read in the weight order of bitnet.cpp's x86 build; its ARM build writes \
+                   another order under the same id, which would be read scrambled, and only \
+                   `verify --against` the checkpoint tells them apart";
+    let is_foreign = |stored: &Stored| stored.type_id == i2_s::ID && stored.digest.is_none();
+    stored.iter().any(is_foreign).then(|| Warning::new("assumed_weight_order", message))
+}
+
 /// An open GGUF file, or all the parts of one.
 pub struct Gguf {
     /// Its path, or what that would be if it were not split.
@@ -83,6 +95,7 @@ impl Gguf {
         } else {
             stored.iter_mut().for_each(|stored| stored.digest = record(stored).map(|r| r.digest));
         }
+        warnings.extend(assumed_order(&stored));
         Ok(Self {
             path: whole,
             file_bytes: parts.iter().map(|part| part.file_bytes).sum(),

@@ -146,3 +146,33 @@ fn dense_types_decode_and_encode_as_in_gguf_py() {
     }
     assert_eq!(names, ["Q4_K", "Q6_K", "Q8_0"]);
 }
+
+#[test]
+fn every_decoded_block_type_gives_its_owners_values() {
+    let mut ids = Vec::new();
+    for case in testdata("upstream/dense-blocks.json").as_array().unwrap() {
+        let encoding = Encoding::from_id(case["type_id"].as_u64().unwrap() as u32).unwrap();
+        let row = from_hex(&case["hex"]);
+        let expected = decode(Encoding::F32, &from_hex(&case["values_hex"]));
+        assert_eq!(row.len(), encoding.bytes(expected.len()), "{}", encoding.name);
+        let mut expected = expected.chunks(16);
+        let outcome = encoding.for_groups(&row, |group| {
+            // ik_llama.cpp decodes this type by a cubic, but multiplies by its rounded values.
+            let tolerance = if encoding.name == "IQ6_K" { 0.51 * group.scale.abs() } else { 0.0 };
+            for (code, expected) in group.codes.into_iter().zip(expected.next().unwrap()) {
+                let found = f32::from(code) * group.scale - group.offset;
+                assert!(
+                    (found - expected).abs() <= tolerance,
+                    "{}: {found} for {expected}",
+                    encoding.name
+                );
+            }
+        });
+        assert!(outcome.is_ok() && expected.next().is_none());
+        ids.push(encoding.id);
+    }
+    ids.sort_unstable();
+    let is_decoded = |encoding: &Encoding| encoding.block > 1 && encoding.check_decodable().is_ok();
+    let decoded = (0..400).filter_map(Encoding::from_id).filter(is_decoded);
+    assert_eq!(ids, Vec::from_iter(decoded.map(|encoding| encoding.id)));
+}

@@ -135,7 +135,7 @@ impl Verifier<'_> {
         if self.report.failure().is_some() {
             return Ok(());
         }
-        match (&model.architecture, &tokenizer) {
+        match (&model.check_runnable(), &tokenizer) {
             (Ok(_), Ok(tokenizer)) => self.decode(&model, tokenizer, sources),
             (Err(unknown), _) | (_, Err(unknown)) if self.request.server.is_some() => {
                 Err(unknown.clone())

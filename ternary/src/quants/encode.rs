@@ -1,66 +1,9 @@
-//! The block types that published embeddings and heads use: Q8_0, Q4_K and Q6_K.
-//!
-//! The layouts are those of `block_q8_0`, `block_q4_K` and `block_q6_K` in ggml's `ggml-common.h`.
-
-use std::array::from_fn;
+//! Writes the two block types that `--embeddings` offers: Q8_0 and Q6_K.
 
 use half::f16;
 
-use crate::encoding::widen_f16;
-use crate::{Encoding, Error, Result, simd};
-
-/// Sixteen values of any of these types: each is `code * scale - offset`.
-#[derive(Clone, Copy, Debug)]
-pub struct Group {
-    /// The integers.
-    pub codes: [i8; 16],
-    /// Their common factor.
-    pub scale: f32,
-    /// What is taken from each product.
-    pub offset: f32,
-}
-
-fn half_at(block: &[u8], offset: usize) -> f32 {
-    widen_f16(u16::from_le_bytes([block[offset], block[offset + 1]]))
-}
-
-/// Where Q6_K keeps the first value of group `g`: the byte and shift of its low four bits, then
-/// of its high two.
-fn q6_k_places(g: usize) -> ((usize, usize), (usize, usize)) {
-    let (half, quarter, lane) = (g / 8, g % 8 / 2, g % 2 * 16);
-    (
-        (64 * half + 32 * (quarter % 2) + lane, 4 * (quarter / 2)),
-        (128 + 32 * half + lane, 2 * quarter),
-    )
-}
-
-fn q6_k_group(block: &[u8], g: usize) -> Group {
-    let ((low, low_shift), (high, high_shift)) = q6_k_places(g);
-    let code = |i| (block[low + i] >> low_shift & 15) | (block[high + i] >> high_shift & 3) << 4;
-    let scale = half_at(block, 208) * f32::from(block[192 + g] as i8);
-    Group { codes: from_fn(|i| code(i) as i8 - 32), scale, offset: 0.0 }
-}
-
-fn q4_k_group(block: &[u8], g: usize) -> Group {
-    // Twelve bytes hold eight 6-bit scales and eight 6-bit offsets, each for 32 values.
-    let (packed, j) = (&block[4..16], g / 2);
-    let (scale, offset) = match j {
-        0..4 => (packed[j] & 63, packed[j + 4] & 63),
-        _ => {
-            (packed[j + 4] & 15 | packed[j - 4] >> 6 << 4, packed[j + 4] >> 4 | packed[j] >> 6 << 4)
-        }
-    };
-    let codes = &block[16 + 32 * (j / 2) + 16 * (g % 2)..];
-    Group {
-        codes: from_fn(|i| (codes[i] >> (4 * (j % 2)) & 15) as i8),
-        scale: half_at(block, 0) * f32::from(scale),
-        offset: half_at(block, 2) * f32::from(offset),
-    }
-}
-
-fn q8_0_group(block: &[u8], g: usize) -> Group {
-    Group { codes: from_fn(|i| block[2 + 16 * g + i] as i8), scale: half_at(block, 0), offset: 0.0 }
-}
+use super::llama_cpp::q6_k_places;
+use crate::{Encoding, simd};
 
 /// The value of largest magnitude, with its sign.
 #[inline(always)]
@@ -124,24 +67,24 @@ fn encode_q6_k(values: &[f32; 256]) -> [u8; 210] {
 }
 
 impl Encoding {
-    /// Calls `take` with each sixteen values of whole blocks.
-    pub fn for_groups(self, bytes: &[u8], mut take: impl FnMut(Group)) -> Result<()> {
-        let group = match self {
-            Self::Q8_0 => q8_0_group,
-            Self::Q4_K => q4_k_group,
-            Self::Q6_K => q6_k_group,
-            _ => {
-                return Err(Error::refused(
-                    "unsupported_type",
-                    format!("values of type {} can be carried along, but not decoded", self.name),
-                    "use a file that has this tensor in F32, F16, BF16, Q8_0, Q6_K or Q4_K",
-                ));
-            }
+    /// Where the first block of `values` starts that means something and is zeros as `encoded`.
+    pub(crate) fn first_wiped(self, values: &[f32], encoded: &[u8]) -> Option<usize> {
+        // Weight decay leaves the rows of unused tokens far below this, and no type keeps those.
+        const MEANINGFUL: f32 = 1e-15;
+        // A block is zeros if these halves are. Plain floats are taken 32 at a time.
+        let (length, halves) = match self {
+            Self::Q8_0 => (32, 0..1),
+            Self::Q6_K => (256, 104..105),
+            Self::F16 => (32, 0..32),
+            _ => return None,
         };
-        for block in bytes.chunks_exact(self.block_bytes) {
-            (0..self.block / 16).for_each(|g| take(group(block, g)));
-        }
-        Ok(())
+        let mut blocks = values.chunks_exact(length).zip(encoded.chunks_exact(self.bytes(length)));
+        let block = blocks.position(|(values, block)| {
+            let mut halves = block.as_chunks().0[halves.clone()].iter();
+            halves.all(|&half| f16::from_le_bytes(half) == f16::ZERO)
+                && extreme(values).abs() >= MEANINGFUL
+        });
+        block.map(|block| block * length)
     }
 
     /// Appends whole blocks of `values`, as a float type, Q8_0 or Q6_K.
