@@ -1,11 +1,16 @@
-//! JSON files as Python reads them: the last of two equal keys wins, a null is a missing key, and
-//! `1e6` is a whole number.
+//! JSON files as Python reads them: the last of two equal keys wins, a null is a missing key,
+//! `1e6` is a whole number, and `Infinity` and `NaN` are values.
+
+mod census;
+mod non_finite;
 
 use std::path::Path;
 
 use serde_json::Value;
 use tritpack_ternary::limits::{self, Limit};
 use tritpack_ternary::{Error, Result, text};
+
+pub(crate) use self::census::Census;
 
 /// A parsed file. One that is not there reads as an empty object.
 pub(crate) struct Document {
@@ -20,13 +25,24 @@ impl Document {
         if !is_present(&path) {
             return Ok(Self { name: name.to_owned(), value: Value::Null });
         }
+        // Reading holds the bytes and the text, each in a buffer that doubles.
+        let size = path.metadata().map_or(0, |metadata| metadata.len());
+        let fits = limit.check(size).and_then(|_| limits::check_memory(4 * size));
+        fits.map_err(|e| e.in_file(&path))?;
         Self::parse(name, &text::read(&path, limit)?).map_err(|e| e.in_file(&path))
     }
 
     pub(crate) fn parse(name: &str, text: &str) -> Result<Self> {
         text::refuse_placeholder(text.as_bytes())?;
-        check_value_count(text.as_bytes())?;
-        match serde_json::from_str(text) {
+        Census::of(text.as_bytes())?.check_memory()?;
+        let mut parsed = serde_json::from_str(text);
+        if parsed.is_err()
+            && let Some(tagged) = non_finite::tag(text)
+        {
+            Census::of(tagged.as_bytes())?.check_memory()?;
+            parsed = serde_json::from_str(&tagged);
+        }
+        match parsed {
             Ok(value @ Value::Object(_)) => Ok(Self { name: name.to_owned(), value }),
             Ok(_) => Err(Error::damaged("invalid_json", "it is not a JSON object")),
             Err(cause) => Err(Error::damaged("invalid_json", format!("invalid JSON: {cause}"))),
@@ -45,17 +61,6 @@ impl Document {
 /// Whether the folder lists `path`. A broken link counts, so that reading it reports it.
 pub(crate) fn is_present(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
-}
-
-/// A parsed value takes many times the room of its text, so values are counted first.
-pub(crate) fn check_value_count(text: &[u8]) -> Result<()> {
-    let (mut count, mut quoted, mut escaped) = (0, false, false);
-    for &byte in text {
-        count += u64::from(!quoted && matches!(byte, b',' | b'[' | b'{'));
-        quoted ^= byte == b'"' && !escaped;
-        escaped = byte == b'\\' && !escaped;
-    }
-    limits::JSON_VALUES.check(count).map(drop)
 }
 
 /// A value that knows where it is from, so that its errors can say so.
@@ -119,7 +124,11 @@ impl<'a> Node<'a> {
 
     fn statement(self) -> String {
         const SHOWN: usize = 200;
-        let mut value = if self.is_set() { self.value.to_string() } else { "missing".into() };
+        let mut value = match non_finite::name(self.value) {
+            Some(name) => name.to_owned(),
+            None if self.is_set() => self.value.to_string(),
+            None => "missing".into(),
+        };
         if value.len() > SHOWN {
             value.replace_range(value.floor_char_boundary(SHOWN).., "...");
         }
@@ -148,7 +157,7 @@ impl FromJson<'_> for bool {
 }
 
 impl FromJson<'_> for f64 {
-    const EXPECTED: &'static str = "a number";
+    const EXPECTED: &'static str = "a finite number";
     fn from_json(value: &Value) -> Option<Self> {
         value.as_f64()
     }
@@ -180,5 +189,22 @@ mod tests {
         assert_eq!(document.root().at("b").get_or(7_usize).unwrap(), 7);
         let error = document.root().at("c").require::<usize>().unwrap_err();
         assert!(error.to_string().starts_with("`c` in `x` is 1.5, but must be a whole number"));
+    }
+
+    #[test]
+    fn numbers_that_are_not_finite_are_read_and_named_where_they_are_used() {
+        let text = r#"{"a": Infinity, "b": [0,-Infinity], "c":NaN, "d": -1e999, "e": "é\" NaN "}"#;
+        let document = Document::parse("x", text).unwrap();
+        let root = document.root();
+        assert_eq!(root.at("e").require::<&str>().unwrap(), "é\" NaN ");
+        let second = root.at("b").items().nth(1).unwrap();
+        let nodes = [root.at("a"), second, root.at("c"), root.at("d")];
+        for (node, name) in nodes.into_iter().zip(["Infinity", "-Infinity", "NaN", "-Infinity"]) {
+            let expected = format!("`{}` in `x` is {name}, but must be a finite number", node.key);
+            assert_eq!(node.require::<f64>().unwrap_err().to_string(), expected);
+        }
+        for word in ["inf", "nan", "-NaN", "+Infinity", "Infinity1"] {
+            assert!(Document::parse("x", &format!(r#"{{"a": {word}}}"#)).is_err(), "{word}");
+        }
     }
 }

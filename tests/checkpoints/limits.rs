@@ -7,14 +7,19 @@ use std::process::Command;
 use serde_json::json;
 
 use super::{Checkpoint, FOLDER};
-use crate::support::{Run, binary};
+use crate::formats::raw::{Raw, array};
+use crate::support::{Run, Sandbox, binary};
+
+fn capped(sandbox: &Sandbox, arguments: [&str; 2]) -> Run {
+    let mut capped = Command::new("sh");
+    capped.args(["-c", r#"ulimit -v 1048576 && exec "$@""#, "sh"]).arg(binary());
+    capped.args(arguments).args(["--threads", "2"]).current_dir(sandbox.path(""));
+    capped.output().unwrap().into()
+}
 
 #[track_caller]
 fn assert_past_limit(checkpoint: &Checkpoint, what: &str) {
-    let mut capped = Command::new("sh");
-    capped.args(["-c", r#"ulimit -v 1048576 && exec "$@""#, "sh"]).arg(binary());
-    capped.args(["convert", FOLDER, "--threads", "2"]).current_dir(checkpoint.0.path(""));
-    Run::from(capped.output().unwrap()).refuses(what).says("above the limit");
+    capped(&checkpoint.0, ["convert", FOLDER]).refuses(what).says("above the limit");
 }
 
 /// `header` as a safetensors file with `data` bytes of zeros, which take no room on disk.
@@ -86,4 +91,29 @@ fn absurd_dimensions_allocate_nothing() {
         let header = json!({ name: { "dtype": "F16", "shape": shape, "data_offsets": [0, size] } });
         assert_past_limit(&with_header("catq-moe", &header.to_string(), size), what);
     }
+}
+
+#[test]
+fn too_many_tensors_are_counted_before_they_are_parsed() {
+    let entries: Vec<String> = (0..1_000_002).map(|number| format!(r#""{number}":0"#)).collect();
+    let header = format!("{{{}}}", entries.join(","));
+    assert_past_limit(&with_header("catq", &header, 0), "the number of tensors");
+}
+
+#[test]
+fn input_within_the_limits_that_does_not_fit_in_memory_is_refused() {
+    const CAUSE: &str = "MB of memory";
+    let json = format!(r#"{{"a": [{}0]}}"#, r#"{"":0},"#.repeat(2_000_000));
+    assert_past_limit(&with_header("catq", &json, 0), CAUSE);
+    for file in ["config.json", "tokenizer.json", "model.safetensors.index.json"] {
+        assert_past_limit(&Checkpoint::of("bitnet-master").write(file, &json), CAUSE);
+    }
+    let pickle = [&b"\x80\x02("[..], &b"N".repeat(12_000_000), b"l."].concat();
+    assert_past_limit(&Checkpoint::of("paretoq").write("pytorch_model.bin", pickle), CAUSE);
+
+    let mut gguf = Raw::default();
+    gguf.set("a", array(0, 8_000_000, &vec![0; 8_000_000]));
+    let sandbox = Sandbox::new();
+    gguf.write(sandbox.path("a.gguf"));
+    capped(&sandbox, ["pack", "a.gguf"]).refuses(CAUSE);
 }

@@ -1,6 +1,7 @@
 //! Finds the files that hold a checkpoint's weights, and the tensors in them.
 
 mod pickle;
+mod pickle_size;
 mod safetensors;
 
 use std::collections::{BTreeMap, BTreeSet};

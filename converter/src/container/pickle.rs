@@ -5,18 +5,18 @@
 //! and is read from there afterwards. The rare one that is only a view of a storage is copied to a
 //! temporary file. Either way, one tensor at a time is in memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
-use pytorch_reader::{DType, PickleValue, PytorchReader, Tensor};
+use pytorch_reader::{DType, MAX_PICKLE_SIZE, PickleValue, PytorchReader, Tensor};
 use tritpack_ternary::{
     Encoding, Error, Extent, InputFile, Progress, ReadAt, Result, Shape, limits,
 };
 
-use super::{Element, Stored};
+use super::{Element, Stored, pickle_size};
 
 /// How many times its file's size the tensors may add up to. Tied tensors count twice.
 const MAX_EXPANSION: u64 = 8;
@@ -26,15 +26,22 @@ pub(super) fn read(
     file: &Extent,
     progress: &Progress,
 ) -> Result<Vec<(String, Stored)>> {
+    check_memory(path, file)?;
     let tensors = parse(path)?;
     let total = tensors.iter().fold(0_u64, |sum, t| sum.saturating_add(t.byte_len() as u64));
     if total / MAX_EXPANSION > file.size() {
         return Err(invalid(format!("its {} bytes claim to hold {total}", file.size())));
     }
     progress.begin("reading the PyTorch file", total);
-    let (members, mut copies) = (members(path, file), Copies::default());
+    let members = members(path, file);
+    let sizes: HashSet<u64> = members.keys().map(|&(size, _)| size).collect();
+    let mut copies = Copies::default();
     let mut places = Vec::new();
     for tensor in &tensors {
+        // Without a member of its size, a tensor is gathered from a second buffer.
+        let size = tensor.byte_len() as u64;
+        let needed = if sizes.contains(&size) || members.is_empty() { size } else { 2 * size };
+        limits::check_memory(needed).map_err(|e| e.in_tensor(&tensor.name))?;
         let bytes = tensor.read().map_err(invalid)?;
         places.push(match members.get(&(bytes.len() as u64, crc32fast::hash(&bytes))) {
             Some(member) if holds(member, &bytes)? => Place::Member(member.clone()),
@@ -62,6 +69,23 @@ enum Place {
 
 fn invalid(cause: impl Display) -> Error {
     Error::damaged("invalid_pickle", format!("not a readable PyTorch checkpoint: {cause}"))
+}
+
+/// Refuses a file whose directory or pickles the process has no memory for.
+fn check_memory(path: &Path, file: &Extent) -> Result<()> {
+    limits::check_memory(pickle_size::of_directory(file)?)?;
+    let open = || File::open(path).map(BufReader::new).map_err(|e| Error::io("read", path, &e));
+    let Ok(mut archive) = zip::ZipArchive::new(open()?) else {
+        return limits::check_memory(pickle_size::of_pickles(&mut open()?));
+    };
+    (0..archive.len()).try_for_each(|index| match archive.by_index(index) {
+        Ok(member) if member.name_raw().ends_with(b"data.pkl") => {
+            let mut pickle = BufReader::new(member.take(MAX_PICKLE_SIZE));
+            limits::check_memory(pickle_size::of_pickles(&mut pickle))
+        }
+        // The parser reports a member that cannot be read, if it needs it.
+        _ => Ok(()),
+    })
 }
 
 /// The tensors by name, provided that the file holds nothing else.

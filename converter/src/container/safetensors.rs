@@ -5,15 +5,20 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use tritpack_ternary::{Encoding, Error, Extent, ReadAt, Result, Shape, limits};
 
 use super::{Element, Stored};
-use crate::json::check_value_count;
+use crate::json::Census;
 
 pub(super) fn read(file: &Extent) -> Result<Vec<(String, Stored)>> {
     let mut length = [0; 8];
     file.slice(0, 8)?.read_at(0, &mut length)?;
     let length = u64::from_le_bytes(length);
-    let mut header = vec![0; limits::HEADER_BYTES.check(length)?];
+    let size = limits::HEADER_BYTES.check(length)?;
+    limits::check_memory(length)?;
+    let mut header = vec![0; size];
     file.slice(8, length)?.read_at(0, &mut header)?;
-    check_value_count(&header)?;
+    let census = Census::of(&header)?;
+    // One key may be that of the metadata. The exact number is checked once the header is parsed.
+    limits::TENSORS.check(census.outer_keys.saturating_sub(1))?;
+    census.check_memory()?;
     // This checks that each tensor has the size of its shape, and starts where the last one ended.
     let metadata: Metadata = serde_json::from_slice(&header).map_err(|cause| {
         Error::damaged("invalid_safetensors", format!("invalid safetensors header: {cause}"))
