@@ -4,6 +4,8 @@ mod as_users_have_them;
 mod limits;
 mod refusals;
 mod settings;
+mod tokenizer_files;
+mod tokenizer_probe;
 mod tokenizers;
 mod traps;
 mod upstream;

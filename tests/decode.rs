@@ -67,7 +67,7 @@ fn tokenizers_rebuilt_from_the_file_give_transformers_ids() {
         for probe in expected["probes"].as_array().unwrap() {
             assert_eq!(
                 ids(probe["text"].as_str().unwrap(), &[]),
-                probe["token_ids"],
+                *probe.get("sentencepiece_ids").unwrap_or(&probe["token_ids"]),
                 "{model}: {probe}"
             );
         }

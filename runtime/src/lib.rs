@@ -30,5 +30,5 @@ pub use ranks::{Ranks, Traffic, launch};
 pub use sampler::Sampler;
 pub use score::perplexity;
 pub use settings::{Device, Settings};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Tokenizer, probe_tokenizer};
 pub use verify::{Check, Loss, OpenSource, Request, Status, Verification, verify};

@@ -184,6 +184,7 @@ fn plans(report: &Conversion) -> String {
             .iter()
             .map(|output| format!("would write {} ({} bytes)", file(output), output.bytes)),
     );
+    notes.extend(back_end_note(report).map(String::from));
     format!("{}\n\n{}", table(rows, 1..5), notes.join("\n"))
 }
 
@@ -194,7 +195,20 @@ fn outputs(report: &Conversion) -> String {
             (percent(output.zero_density), format!("{:.4}", output.bits_per_weight));
         [file(output), size(output.bytes), zeros, bits, runs_on(&output.engines)]
     });
-    table([header].into_iter().chain(rows).map(Vec::from), 1..4)
+    let files = table([header].into_iter().chain(rows).map(Vec::from), 1..4);
+    match back_end_note(report) {
+        Some(note) => format!("{files}\n\n{note}"),
+        None => files,
+    }
+}
+
+/// Qualifies "runs on llama.cpp" where that does not hold for the common GPUs.
+fn back_end_note(report: &Conversion) -> Option<&'static str> {
+    let runs = report.formats.get(&Format::Tq1_0)?.engines.contains(&Engine::LlamaCpp);
+    let is_shown = report.dry_run || report.outputs.iter().any(|o| o.format == Format::Tq1_0);
+    let note =
+        "llama.cpp has no TQ1_0 kernel on CUDA or Metal: there these weights run on the CPU.";
+    (runs && is_shown).then_some(note)
 }
 
 /// A line for each verified output, or all the checks of one that failed.

@@ -79,8 +79,12 @@ fn write(
     opened.ternary.clone()?;
     let progress = &context.progress;
     let model = prepare(opened, options, progress)?;
-    let surveys = tritpack_packer::survey(&model, progress).into_iter().map(Option::transpose);
-    let surveys = surveys.collect::<Result<Vec<_>>>()?;
+    let (surveys, probed) = rayon::join(
+        || tritpack_packer::survey(&model, progress),
+        || model.vocabulary().map_or(Ok(Vec::new()), tritpack_runtime::probe_tokenizer),
+    );
+    let surveys = surveys.into_iter().map(Option::transpose).collect::<Result<Vec<_>>>()?;
+    let warnings = [opened.warnings.clone(), probed?].concat();
     let plans = plan(&model, &surveys, options, progress)?;
 
     let mut report = Conversion {
@@ -88,7 +92,7 @@ fn write(
         source: Detected::new(&model, &surveys),
         dry_run: options.dry_run,
         outputs: Vec::new(),
-        warnings: opened.warnings.clone(),
+        warnings,
     };
     let mut outputs: Vec<(&Plan, Destination)> = Vec::new();
     for choice in choose(&plans, &options.target) {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Error, Result};
+use crate::{Error, Original, Result, Warning};
 
 /// What a token is for. The values are those of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,16 @@ impl TokenKind {
     pub fn from_id(id: u32) -> Option<Self> {
         use TokenKind::*;
         [Normal, Unknown, Control, UserDefined, Padding, Byte].into_iter().find(|&k| k as u32 == id)
+    }
+
+    /// Whether such a token is found in the text before the text is cut into words.
+    pub fn is_added(self) -> bool {
+        matches!(self, Self::Unknown | Self::Control | Self::UserDefined)
+    }
+
+    /// Whether SentencePiece's merges can yield such a token, so that its score matters.
+    pub fn is_merged(self) -> bool {
+        matches!(self, Self::Normal | Self::UserDefined)
     }
 }
 
@@ -53,10 +63,18 @@ pub enum Step<'a> {
 pub struct Split {
     /// Our name for it, in `tritpack.tokenizer.split`.
     pub name: &'static str,
-    /// The values of `tokenizer.ggml.pre` that mean it. The first is written.
+    /// The values of `tokenizer.ggml.pre` that mean it. The first, which is written, is only the
+    /// nearest if an earlier split has it too.
     pub engine_names: &'static [&'static str],
     /// The steps, as `tokenizer.json` lists them.
     pub steps: &'static [Step<'static>],
+}
+
+impl Split {
+    /// The split that engines run for this value of `tokenizer.ggml.pre`.
+    pub fn meant_by(engine_name: &str) -> Option<&'static Self> {
+        SPLITS.iter().find(|split| split.engine_names.contains(&engine_name))
+    }
 }
 
 macro_rules! words {
@@ -76,20 +94,18 @@ macro_rules! words {
 const BYTES: Step = Step::ByteLevel { pattern: false };
 const GPT2: Step = Step::ByteLevel { pattern: true };
 const DIGIT: Step = Step::Digits { individual: true };
+/// The pattern of Mistral's Tekken, which also cuts where a word's case changes.
+const CASED_WORDS: Step = Step::Pattern(concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+));
 
 /// The splits that engines have a name for. Where two share one, the first is what it means.
 pub const SPLITS: &[Split] = &[
     Split {
         name: "llama3",
-        engine_names: &[
-            "llama-bpe",
-            "llama3",
-            "llama-v3",
-            "dbrx",
-            "smaug-bpe",
-            "falcon3",
-            "falcon_e",
-        ],
+        engine_names: &["llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe", "falcon3"],
         steps: &[words!(r"\p{L}", r"\p{N}{1,3}", ""), BYTES],
     },
     Split {
@@ -116,6 +132,13 @@ pub const SPLITS: &[Split] = &[
     },
     // Engines run their `falcon3` as the Llama 3 split; their `falcon` is the nearer one.
     Split { name: "falcon3", engine_names: &["falcon"], steps: &[Step::Punctuation, GPT2, DIGIT] },
+    // Only bitnet.cpp knows `falcon_e`. With a vocabulary trained under this split, `falcon` gave
+    // the same ids for 294 of 300 passages of code, and `tekken` and `falcon3` for one.
+    Split {
+        name: "falcon-e",
+        engine_names: &["falcon", "falcon_e"],
+        steps: &[Step::Punctuation, CASED_WORDS, BYTES, Step::Pattern("[0-9]")],
+    },
     Split {
         name: "minicpm5",
         engine_names: &["minicpm5"],
@@ -145,6 +168,8 @@ pub enum Segmenter {
         space_prefix: bool,
         /// Whether that also happens after each added token.
         prefix_after_added: bool,
+        /// Whether it also happens where the text has a space already, as in SentencePiece.
+        prefix_before_space: bool,
     },
 }
 
@@ -173,7 +198,20 @@ pub struct Vocabulary {
     pub strips: [Vec<u32>; 2],
     /// Jinja chat templates by name. The usual one is `default`.
     pub templates: Vec<(String, String)>,
+    /// The tokenizer that all this was derived from, if the source is a checkpoint.
+    pub original: Option<Original>,
 }
+
+/// The tokens that end a turn in the common chat formats.
+const TURN_ENDS: [&str; 7] = [
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|eot|>",
+    "<|end_of_turn|>",
+    "<end_of_turn>",
+    "<|END_OF_TURN_TOKEN|>",
+];
 
 impl Vocabulary {
     /// Refuses a vocabulary that an engine would crash on.
@@ -208,6 +246,49 @@ impl Vocabulary {
                 }
             }
         }
+    }
+
+    /// The id of the token with this text. It searches them all.
+    pub fn id_of(&self, text: &str) -> Option<u32> {
+        self.tokens.iter().position(|token| token == text).map(|id| id as u32)
+    }
+
+    /// Says so if the chat template and the vocabulary disagree on how a turn ends.
+    pub fn turn_warning(&self) -> Option<Warning> {
+        let template = self.template()?;
+        let (written, unwritten): (Vec<&str>, Vec<&str>) =
+            TURN_ENDS.into_iter().partition(|mark| template.contains(mark));
+        let cause = if written.is_empty() {
+            self.unused_turn_end(template, &unwritten)?
+        } else {
+            // Templates also mention marks that they only look for, so one that is a token will do.
+            if written.iter().any(|mark| self.id_of(mark).is_some()) {
+                return None;
+            }
+            format!("ends turns with `{}`, which is no token of the vocabulary", written[0])
+        };
+        let message = format!("the chat template {cause}, so answers may never end");
+        Some(Warning::new("turn_end_missing", message))
+    }
+
+    /// What is wrong with a template that writes none of the usual `marks`.
+    fn unused_turn_end(&self, template: &str, marks: &[&str]) -> Option<String> {
+        let other_marks = ["<|endoftext|>", "<|end_of_text|>", "</s>"];
+        let lacking = |mark: &&str| template.contains(mark) && self.id_of(mark).is_none();
+        if !template.contains("eos_token") {
+            let mark = other_marks.into_iter().find(lacking)?;
+            return Some(format!("ends turns with `{mark}`, which is no token of the vocabulary"));
+        }
+        let Some(&eos) = self.stops.first() else {
+            return Some("ends turns with `eos_token`, which the vocabulary does not name".into());
+        };
+        let ids: Vec<u32> = marks.iter().filter_map(|mark| self.id_of(mark)).collect();
+        let unused = ids.first().filter(|_| !ids.iter().any(|id| self.stops.contains(id)))?;
+        Some(format!(
+            "ends turns with `{:.100}`, and the stop tokens lack `{}`, the vocabulary's own end of \
+             a turn",
+            self.tokens[eos as usize], self.tokens[*unused as usize]
+        ))
     }
 
     /// The usual chat template.

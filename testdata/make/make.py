@@ -128,7 +128,7 @@ def record(recipe: Recipe, model: Any, words: Any, root: Path, counts: dict[str,
         + ("" if recipe.loads else f", {recipe.graph} with weights from rules.py"),
         "prompt": PROMPT,
         "token_ids": ids[0].tolist(),
-        "probes": [{"text": text, "token_ids": words.encode(text)} for text in TOKENIZER_PROBES],
+        "probes": [tokenizer.probe(text, words, root / recipe.name) for text in TOKENIZER_PROBES],
         "chat_token_ids": words.encode(chat, add_special_tokens=False),
         **counts,
     }

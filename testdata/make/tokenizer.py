@@ -1,6 +1,7 @@
 """Trains a small tokenizer with the structure of each published one."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +97,19 @@ def pieces(lines: list[str], folder: Path) -> dict[str, Any]:
         "legacy": True,
         "added_tokens_decoder": added,
     }
+
+
+def probe(text: str, words: Any, folder: Path) -> dict[str, Any]:
+    """The ids of `text`. Unlike SentencePiece, transformers adds no space before a space."""
+    ids = {"text": text, "token_ids": words.encode(text)}
+    model = folder / "tokenizer.model"
+    if model.exists():
+        own = sentencepiece.SentencePieceProcessor(model_file=str(model))
+        added = {token: [TRAINED + i] for i, token in enumerate(CHAT_TOKENS)}
+        parts = re.split(f"({'|'.join(map(re.escape, CHAT_TOKENS))})", text)
+        encoded = [added.get(part) or own.encode(part) for part in parts]
+        ids["sentencepiece_ids"] = [own.bos_id(), *(token for part in encoded for token in part)]
+    return ids
 
 
 def write(kind: str, lines: list[str], folder: Path, transformers_4: bool) -> None:

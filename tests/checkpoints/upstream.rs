@@ -43,6 +43,16 @@ fn python_transformers_gives_the_same_ids_under_each_sentencepiece_setting() {
 
 #[test]
 #[ignore = "needs TRITPACK_PYTHON with transformers"]
+fn python_transformers_gives_the_same_ids_for_vocab_json_of_each_class() {
+    let text = " And 1234 cafe\u{301} नमस्ते <|im_start|>IT'S said\n\n  so<think>";
+    for class in ["GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer"] {
+        let checkpoint = Checkpoint::of("llama3").saved_as_pair(class);
+        assert_eq!(checkpoint.encode(text), oracle(&checkpoint.0, &["encode", text]), "{class}");
+    }
+}
+
+#[test]
+#[ignore = "needs TRITPACK_PYTHON with transformers"]
 fn python_what_save_pretrained_writes_computes_what_transformers_does() {
     let text = " And the king <|im_start|>said unto the people, 12345 Go ye up into the mountain";
     let linear =

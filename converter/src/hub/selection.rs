@@ -72,8 +72,11 @@ impl<F: Fn(&str) -> Result<()>> Snapshot<F> {
                 _ => Err(self.missing("it holds several models")),
             };
         }
-        let is_setting =
-            |file: &&str| SETTINGS.contains(file) || file.starts_with("additional_chat_templates/");
+        let is_setting = |file: &&str| {
+            SETTINGS.contains(file)
+                || file.starts_with("additional_chat_templates/")
+                || (["vocab.json", "merges.txt"].contains(file) && !has("tokenizer.json"))
+        };
         let get = |file: &str| self.get(&format!("{prefix}{file}")).map(drop);
         self.below(prefix).filter(is_setting).try_for_each(get)?;
         // What the settings alone rule out is refused before gigabytes are fetched for it.

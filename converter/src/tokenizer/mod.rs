@@ -1,10 +1,15 @@
 //! From a checkpoint's tokenizer files to a [`Vocabulary`].
 //!
-//! As in transformers, `tokenizer.json` wins over `tokenizer.model`, and the files beside them add
-//! tokens and give them their roles.
+//! As in transformers, `tokenizer.json` wins over `tokenizer.model` and over `vocab.json`, and the
+//! files beside them add tokens and give them their roles.
 
+mod class;
+mod generation;
+mod keys;
+mod pair;
 mod pieces;
 mod pipeline;
+mod roles;
 mod table;
 mod templates;
 
@@ -12,21 +17,43 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use tritpack_ternary::limits::{SETTINGS_BYTES, TEXT_BYTES};
-use tritpack_ternary::{Error, Result, Segmenter, TokenKind, Vocabulary, Warning};
+use tritpack_ternary::{Error, Original, Result, Segmenter, TokenKind, Vocabulary, Warning};
 
 use crate::json::{Document, Node, is_present};
-use table::{Added, Table};
+use class::TokenizerClass;
+use table::{Added, Finished, Table};
 
 const UNSUPPORTED: &str = "unsupported_tokenizer";
 
-/// What one of the two tokenizer files holds.
+/// What is known before the tokenizer's main file is read.
+#[derive(Clone, Copy)]
+struct Setup<'a> {
+    /// `tokenizer_config.json`.
+    settings: Node<'a>,
+    class: TokenizerClass,
+    /// The rows of the embedding, if they are known.
+    rows: Option<usize>,
+}
+
+/// What the tokenizer's main file holds.
 struct Core {
     table: Table,
     segmenter: Segmenter,
-    /// The tokens that encoding puts before and after a text, if the file settles that.
-    wrapping: Option<[Option<u32>; 2]>,
-    /// The file's own start, end and unknown tokens.
-    defaults: [Option<u32>; 3],
+    original: Original,
+    wrapping: Wrapping,
+    /// The start, end, unknown and padding tokens, unless the settings name others.
+    defaults: [Option<u32>; 4],
+}
+
+/// What decides the tokens that encoding puts before and after a text.
+#[derive(Clone, Copy)]
+enum Wrapping {
+    /// The main file names them.
+    Fixed([Option<u32>; 2]),
+    /// The settings may ask for them.
+    Optional,
+    /// The settings should say, since versions of transformers differ in their default.
+    Expected,
 }
 
 /// Reads the tokenizer in `folder`, for an embedding of `rows` rows where that is known.
@@ -36,98 +63,116 @@ pub(crate) fn read(
     rows: Option<usize>,
     warnings: &mut Vec<Warning>,
 ) -> Result<Vocabulary> {
+    let mut found = Vec::new();
+    let vocabulary = assemble(folder, config, rows, &mut found);
+    // A key that is new to us usually stands in every added token.
+    let mut seen = HashSet::new();
+    warnings.extend(found.into_iter().filter(|warning| seen.insert(warning.message.clone())));
+    let vocabulary = vocabulary?.validate()?;
+    warnings.extend(vocabulary.turn_warning());
+    Ok(vocabulary)
+}
+
+fn assemble(
+    folder: &Path,
+    config: Node,
+    rows: Option<usize>,
+    warnings: &mut Vec<Warning>,
+) -> Result<Vocabulary> {
     let settings = Document::read(folder, "tokenizer_config.json", SETTINGS_BYTES)?;
     let settings = settings.root();
-    let Core { mut table, mut segmenter, wrapping, defaults } =
-        core(folder, settings, rows, warnings)?;
-    for token in Document::read(folder, "added_tokens.json", SETTINGS_BYTES)?.root().members() {
-        table.add(&Added {
-            id: token.require()?,
-            text: token.key,
-            special: false,
-            strips: [false; 2],
-        })?;
+    keys::review_beside_roles(&keys::SETTINGS, settings, warnings)?;
+    keys::SENTENCEPIECE_OPTIONS.review(settings.at("sp_model_kwargs"), warnings)?;
+    let class = TokenizerClass::read(settings, config, warnings)?;
+    let Core { mut table, mut segmenter, mut original, wrapping, defaults } =
+        core(folder, Setup { settings, class, rows }, warnings)?;
+    add_listed_tokens(folder, settings, &mut table, warnings)?;
+    let [bos, eos, unknown, padding] =
+        roles::assign(folder, settings, defaults, &mut table, warnings)?;
+    let Finished { tokens, mut kinds, strips, normalized } = table.finish(warnings);
+
+    if let Original::Pipeline(pipeline) = &mut original {
+        pipeline.normalized = normalized;
     }
-    for token in settings.at("added_tokens_decoder").members() {
-        let id = token.key.parse().map_err(|_| token.invalid("listed under its id"))?;
-        table.add(&Added::read(id, token)?)?;
-    }
-
-    let old_roles = Document::read(folder, "special_tokens_map.json", SETTINGS_BYTES)?;
-    let named = |key| settings.at(key).or(old_roles.root().at(key));
-    let extras = ["additional_special_tokens", "extra_special_tokens"].map(named);
-    let roles = ["bos_token", "eos_token", "unk_token", "pad_token"].map(named);
-    let ids = table.mark_special(roles.into_iter().chain(extras.into_iter().flat_map(Node::items)));
-    let (tokens, mut kinds, strips) = table.finish(warnings);
-
-    // An id outside the vocabulary is a config class's default, which the model cannot produce.
-    let listed = |ids: Node| -> Vec<u32> {
-        let ids = ids.items().filter_map(|id| id.require::<u32>().ok());
-        ids.filter(|&id| (id as usize) < tokens.len()).collect()
-    };
-    let [first, last] = wrapping.unwrap_or_default();
-    let bos = first.or(ids[0]).or(defaults[0]).or(listed(config.at("bos_token_id")).pop());
-    let generation = Document::read(folder, "generation_config.json", SETTINGS_BYTES)?;
-    let mut stops: Vec<u32> = [last, ids[1].or(defaults[1])].into_iter().flatten().collect();
-    stops
-        .extend([generation.root(), config].into_iter().flat_map(|c| listed(c.at("eos_token_id"))));
-    let mut seen = HashSet::new();
-    stops.retain(|&id| seen.insert(id));
-
-    let unknown = ids[2].or(defaults[2]);
     if let Segmenter::Pieces { scores, .. } = &mut segmenter {
         scores.resize(tokens.len(), pieces::ADDED_SCORE);
         if let Some(kind) = unknown.and_then(|id| kinds.get_mut(id as usize)) {
             *kind = TokenKind::Unknown;
         }
     }
-    let (add_bos, add_eos) = match wrapping {
-        Some(_) => (first.is_some(), last.is_some()),
-        None => declared_wrapping(settings, warnings)?,
+    let [first, last] = match wrapping {
+        Wrapping::Fixed(ids) => ids,
+        Wrapping::Optional | Wrapping::Expected => [None; 2],
     };
-    let (padding, templates) = (ids[3], templates::read(folder, settings)?);
-    Vocabulary {
+    let [add_bos, add_eos] = added_ends(wrapping, settings, warnings)?;
+    let configured_bos = config.at("bos_token_id").items();
+    let configured_bos = configured_bos.filter_map(|id| generation::token_id(id, &tokens)).last();
+    let own_stops = [last, eos].into_iter().flatten();
+    Ok(Vocabulary {
+        stops: generation::stops(folder, config, own_stops, &tokens, warnings)?,
         tokens,
         kinds,
         segmenter,
-        bos,
-        stops,
+        bos: first.or(bos).or(configured_bos),
         unknown,
         padding,
         add_bos,
         add_eos,
         strips,
-        templates,
-    }
-    .validate()
+        templates: templates::read(folder, settings, warnings)?,
+        original: Some(original),
+    })
 }
 
-fn core(
-    folder: &Path,
-    settings: Node,
-    rows: Option<usize>,
-    warnings: &mut Vec<Warning>,
-) -> Result<Core> {
+fn core(folder: &Path, setup: Setup, warnings: &mut Vec<Warning>) -> Result<Core> {
     let pipeline = Document::read(folder, "tokenizer.json", TEXT_BYTES)?;
-    let model = folder.join("tokenizer.model");
     if pipeline.exists() {
-        pipeline::read(pipeline.root(), settings, rows, warnings)
+        return pipeline::read(pipeline.root(), setup, warnings);
+    }
+    let model = folder.join("tokenizer.model");
+    let has_pair = is_present(&folder.join(pair::TOKENS_FILE));
+    if has_pair && (matches!(setup.class, TokenizerClass::ByteLevel(_)) || !is_present(&model)) {
+        pair::read(folder, setup, warnings)
     } else if is_present(&model) {
-        pieces::read(&model, settings, rows, warnings)
+        pieces::read(&model, setup, warnings)
     } else {
-        let message = "it holds neither `tokenizer.json` nor `tokenizer.model`";
+        let message = "it holds neither `tokenizer.json` nor `tokenizer.model` nor `vocab.json`";
         let hint = "save the model's tokenizer there with `save_pretrained`";
         Err(Error::refused("missing_tokenizer", message, hint).in_file(folder))
     }
 }
 
-/// Whether the settings ask for the start token before a text, and for the end token after it.
-fn declared_wrapping(settings: Node, warnings: &mut Vec<Warning>) -> Result<(bool, bool)> {
+/// Enters the added tokens of `added_tokens.json` and `tokenizer_config.json`.
+fn add_listed_tokens(
+    folder: &Path,
+    settings: Node,
+    table: &mut Table,
+    warnings: &mut Vec<Warning>,
+) -> Result<()> {
+    for token in Document::read(folder, "added_tokens.json", SETTINGS_BYTES)?.root().members() {
+        table.add(&Added::plain(token.require()?, token.key))?;
+    }
+    for token in keys::object(settings.at("added_tokens_decoder"))?.members() {
+        let id = token.key.parse().map_err(|_| token.invalid("listed under its id"))?;
+        table.add(&Added::read(id, token, warnings)?)?;
+    }
+    Ok(())
+}
+
+/// Whether a text gets the start token before it, and the end token after it.
+fn added_ends(
+    wrapping: Wrapping,
+    settings: Node,
+    warnings: &mut Vec<Warning>,
+) -> Result<[bool; 2]> {
+    if let Wrapping::Fixed(ids) = wrapping {
+        return Ok(ids.map(|id| id.is_some()));
+    }
     let add_bos = settings.at("add_bos_token").get()?;
-    if add_bos.is_none() {
+    if add_bos.is_none() && matches!(wrapping, Wrapping::Expected) {
         let message = "`tokenizer_config.json` does not set `add_bos_token`, so texts get no start \
                        token, as in transformers 5; set it if the model was trained with one";
         warnings.push(Warning::new("start_token_unstated", message));
     }
-    Ok((add_bos.unwrap_or(false), settings.at("add_eos_token").get_or(false)?))
+    Ok([add_bos.unwrap_or(false), settings.at("add_eos_token").get_or(false)?])
 }

@@ -1,34 +1,57 @@
 //! `tokenizer.model`: a SentencePiece model.
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 
+use prost::encoding::{DecodeContext, decode_key, decode_varint, skip_field};
 use sentencepiece_model::{ModelType, SentencePieceModel};
-use tritpack_ternary::{Error, InputFile, ReadAt, Result, Segmenter, TokenKind, Warning, limits};
+use tritpack_ternary::{
+    Error, InputFile, Original, ReadAt, Result, Segmenter, TokenKind, Warning, limits,
+};
 
 use super::table::Table;
-use super::{Core, UNSUPPORTED};
+use super::{Core, Setup, UNSUPPORTED, Wrapping};
 use crate::json::Node;
 
 /// The score that llama.cpp's converter gives to tokens that the model does not have.
 pub(super) const ADDED_SCORE: f32 = -1000.0;
 
-pub(super) fn read(
-    path: &Path,
-    settings: Node,
-    rows: Option<usize>,
-    warnings: &mut Vec<Warning>,
-) -> Result<Core> {
-    let model = parse(&InputFile::open(path)?).map_err(|e| e.in_file(path))?;
+/// The specs of `sentencepiece_model.proto`: each one's number in the model, its name, and the
+/// numbers of its fields. Those that [`read`] does not look at only steer training.
+const SPECS: [(u32, &str, &[RangeInclusive<u32>]); 3] = [
+    (2, "trainer_spec", &[1..=7, 10..=26, 30..=36, 40..=54]),
+    (3, "normalizer_spec", &[1..=6]),
+    (5, "denormalizer_spec", &[1..=6]),
+];
+/// The model's other fields: its pieces, and samples to test it with.
+const PLAIN_FIELDS: [u32; 2] = [1, 4];
+
+pub(super) fn read(path: &Path, setup: Setup, warnings: &mut Vec<Warning>) -> Result<Core> {
+    let Setup { settings, rows, .. } = setup;
+    let model = parse(&InputFile::open(path)?, warnings).map_err(|e| e.in_file(path))?;
     let trainer = model.trainer().cloned().unwrap_or_default();
     let normalizer = model.normalizer().cloned().unwrap_or_default();
-    if trainer.model_type() != ModelType::Bpe {
-        let message = format!("it is a {:?} model, not BPE", trainer.model_type());
+    let refusals = [
+        (
+            trainer.model_type() != ModelType::Bpe,
+            format!("it is a {:?} model, not BPE", trainer.model_type()),
+        ),
+        (trainer.treat_whitespace_as_suffix(), "it sets `treat_whitespace_as_suffix`".into()),
+        (!normalizer.escape_whitespaces(), "it turns `escape_whitespaces` off".into()),
+    ];
+    if let Some((_, message)) = refusals.into_iter().find(|(applies, _)| *applies) {
         return Err(Error::unsupported(UNSUPPORTED, message).in_file(path));
     }
     if !normalizer.precompiled_charsmap().is_empty() || normalizer.remove_extra_whitespaces() {
-        let message = "`tokenizer.model` normalizes text first, which GGUF engines and \
-                       transformers' Llama tokenizer do not";
+        let message = "`tokenizer.model` normalizes text first (`precompiled_charsmap` or \
+                       `remove_extra_whitespaces`), which GGUF engines and transformers' Llama \
+                       tokenizer do not";
         warnings.push(Warning::new("tokenizer_approximated", message));
+    }
+    if model.denormalizer().is_some_and(|spec| !spec.precompiled_charsmap().is_empty()) {
+        let message = "`denormalizer_spec` in `tokenizer.model` rewrites decoded text, which GGUF \
+                       cannot express";
+        warnings.push(Warning::new("setting_ignored", message));
     }
     let mut table = Table::new(rows);
     for (id, piece) in model.pieces().iter().enumerate() {
@@ -37,26 +60,66 @@ pub(super) fn read(
     }
     let scores = model.pieces().iter().map(|piece| piece.score()).collect();
     let [space_prefix, prefix_after_added] = prefixes(settings, normalizer.add_dummy_prefix())?;
-    let defaults = [trainer.bos_id(), trainer.eos_id(), trainer.unk_id()];
+    let [bos, eos, unknown] =
+        [trainer.bos_id(), trainer.eos_id(), trainer.unk_id()].map(|id| id.try_into().ok());
     Ok(Core {
         table,
-        segmenter: Segmenter::Pieces { scores, space_prefix, prefix_after_added },
-        wrapping: None,
-        defaults: defaults.map(|id| id.try_into().ok()),
+        segmenter: Segmenter::Pieces {
+            scores,
+            space_prefix,
+            prefix_after_added,
+            prefix_before_space: true,
+        },
+        original: Original::SentencePiece {
+            character_map: normalizer.precompiled_charsmap().to_vec(),
+            removes_extra_spaces: normalizer.remove_extra_whitespaces(),
+        },
+        wrapping: Wrapping::Expected,
+        defaults: [bos, eos, unknown, None],
     })
 }
 
-fn parse(file: &InputFile) -> Result<SentencePieceModel> {
+fn parse(file: &InputFile, warnings: &mut Vec<Warning>) -> Result<SentencePieceModel> {
     // An empty piece takes two bytes here and forty in memory, hence the smaller of the limits.
     let mut bytes = vec![0; limits::SETTINGS_BYTES.check(file.size())?];
     file.read_at(0, &mut bytes)?;
-    let model = SentencePieceModel::from_slice(bytes).map_err(|cause| {
+    let model = SentencePieceModel::from_slice(&bytes).map_err(|cause| {
         Error::damaged("invalid_tokenizer", format!("not a SentencePiece model: {cause}"))
     })?;
     if !model.pieces().iter().all(|piece| piece.score().is_finite()) {
         return Err(Error::damaged("invalid_tokenizer", "a score is NaN or infinite"));
     }
+    let unknown = unknown_fields(&bytes);
+    let unknown: Vec<&str> = unknown.iter().map(String::as_str).collect();
+    warnings.extend(Warning::unknown_settings(&unknown, "`tokenizer.model`"));
     Ok(model)
+}
+
+/// The fields that the parser passed over. They have only numbers in the file.
+fn unknown_fields(model: &[u8]) -> Vec<String> {
+    let mut unknown = std::collections::BTreeSet::new();
+    for (number, mut value) in fields(model) {
+        match SPECS.iter().find(|(spec, ..)| *spec == number) {
+            Some((_, name, known)) if decode_varint(&mut value).is_ok() => {
+                let numbers = fields(value).map(|(number, _)| number);
+                let new = numbers.filter(|number| !known.iter().any(|run| run.contains(number)));
+                unknown.extend(new.map(|number| format!("{name} field {number}")));
+            }
+            _ if PLAIN_FIELDS.contains(&number) => {}
+            _ => unknown.extend([format!("field {number}")]),
+        }
+    }
+    unknown.into_iter().collect()
+}
+
+/// The number and the encoded value of each field of a protobuf message.
+fn fields(mut message: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
+    std::iter::from_fn(move || {
+        let (number, wire_type) = message.first().and_then(|_| decode_key(&mut message).ok())?;
+        let value = message;
+        skip_field(wire_type, number, &mut message, DecodeContext::default()).ok()?;
+        Some((number, &value[..value.len() - message.len()]))
+    })
 }
 
 /// Whether transformers' Llama tokenizer puts a space before the text, and after added tokens.

@@ -5,34 +5,32 @@
 
 use std::collections::HashMap;
 
-use tritpack_ternary::{Result, SPLITS, Segmenter, Split, Step, TokenKind, Warning, limits};
+use serde_json::json;
+use tritpack_ternary::{
+    Original, Pipeline, Result, SPLITS, Segmenter, Step, TokenKind, Warning, limits,
+};
 
+use super::class::TokenizerClass;
 use super::table::{Added, Table};
-use super::{Core, UNSUPPORTED, pieces};
+use super::{Core, Setup, UNSUPPORTED, Wrapping, keys, pieces};
 use crate::json::Node;
 
-pub(super) fn read(
-    file: Node,
-    settings: Node,
-    rows: Option<usize>,
-    warnings: &mut Vec<Warning>,
-) -> Result<Core> {
+/// SentencePiece's stand-in for a space.
+const SPACE: &str = "\u{2581}";
+
+pub(super) fn read(file: Node, setup: Setup, warnings: &mut Vec<Warning>) -> Result<Core> {
     let model = file.at("model");
     if model.at("type").get_or("BPE")? != "BPE" {
         return Err(model.at("type").unsupported(UNSUPPORTED));
     }
-    for affix in ["continuing_subword_prefix", "end_of_word_suffix"].map(|key| model.at(key)) {
-        if !affix.get_or("")?.is_empty() {
-            return Err(affix.unsupported(UNSUPPORTED));
-        }
-    }
+    review(file, warnings)?;
     let vocabulary = model.at("vocab");
     if vocabulary.members().next().is_none() {
         return Err(vocabulary.invalid("the id of each token"));
     }
     let is_pieces = model.at("byte_fallback").get_or(false)?
         && !stages(file.at("pre_tokenizer")).iter().any(|stage| kind(*stage) == "ByteLevel");
-    let mut table = Table::new(rows);
+    let mut table = Table::new(setup.rows);
     for token in vocabulary.members() {
         let is_byte = is_pieces && pieces::is_byte(token.key);
         table.set(
@@ -41,30 +39,91 @@ pub(super) fn read(
             if is_byte { TokenKind::Byte } else { TokenKind::Normal },
         )?;
     }
-    for token in file.at("added_tokens").items() {
-        table.add(&Added::read(token.at("id").require()?, token)?)?;
+    for token in keys::list(file.at("added_tokens"))?.items() {
+        table.add(&Added::read(token.at("id").require()?, token, warnings)?)?;
     }
-    let segmenter = if is_pieces {
-        scored_pieces(file, settings, warnings)?
-    } else {
-        byte_pairs(file, warnings)?
-    };
     let unknown = model.at("unk_token").get::<&str>()?.map(|text| vocabulary.at(text).get());
-    let defaults = [None, None, unknown.transpose()?.flatten()];
-    Ok(Core { table, segmenter, wrapping: Some(wrapping(file.at("post_processor"))?), defaults })
+    let unknown = unknown.transpose()?.flatten();
+    let mut original = Pipeline {
+        normalizer: file.at("normalizer").value.to_string(),
+        pre_tokenizer: file.at("pre_tokenizer").value.to_string(),
+        normalized: Vec::new(),
+        merges: Vec::new(),
+        ignore_merges: model.at("ignore_merges").get_or(false)?,
+        byte_fallback: model.at("byte_fallback").get_or(false)?,
+        unknown,
+        fuse_unknown: model.at("fuse_unk").get_or(false)?,
+    };
+    let segmenter = if is_pieces {
+        scored_pieces(file, setup, &mut original, warnings)?
+    } else {
+        byte_pairs(file)?
+    };
+    warnings.extend(unusual_decoder(file.at("decoder"), is_pieces));
+    Ok(Core {
+        table,
+        segmenter,
+        original: Original::Pipeline(original),
+        wrapping: Wrapping::Fixed(wrapping(file.at("post_processor"))?),
+        defaults: [None, None, unknown, None],
+    })
+}
+
+/// Gives each key of the file, its model and its stages its class.
+fn review(file: Node, warnings: &mut Vec<Warning>) -> Result<()> {
+    let model = file.at("model");
+    keys::PIPELINE.review(file, warnings)?;
+    keys::MODEL.review(model, warnings)?;
+    keys::list(model.at("merges"))?;
+    if model.at("dropout").get_or(0.0)? != 0.0 {
+        let message = "`dropout` in `tokenizer.json` skips merges at random, and is left out";
+        warnings.push(Warning::new("setting_ignored", message));
+    }
+    let parts = ["normalizer", "pre_tokenizer", "post_processor", "decoder"];
+    parts.into_iter().try_for_each(|part| review_stage(file.at(part), warnings))
+}
+
+fn review_stage(stage: Node, warnings: &mut Vec<Warning>) -> Result<()> {
+    // A stage of another type is named by the code that would have to run it.
+    if let Some(table) = keys::stage(kind(stage)) {
+        table.review(stage, warnings)?;
+    }
+    parts(stage).try_for_each(|part| review_stage(part, warnings))
+}
+
+/// Names a stage that turns tokens into other text than GGUF's two kinds of tokenizer do.
+fn unusual_decoder(decoder: Node, is_pieces: bool) -> Option<Warning> {
+    let is_usual = |stage: &Node| match kind(*stage) {
+        "ByteLevel" => !is_pieces,
+        "Replace" => stage.value["pattern"]["String"] == SPACE && stage.value["content"] == " ",
+        "Metaspace" | "ByteFallback" | "Strip" => is_pieces,
+        other => other == "Fuse",
+    };
+    let stage = stages(decoder).into_iter().find(|stage| !is_usual(stage))?;
+    let message = format!(
+        "the `decoder` in `tokenizer.json` has the stage {:.200}, which GGUF cannot express, so \
+         the same tokens may read as other text",
+        stage.value.to_string()
+    );
+    Some(Warning::new("setting_ignored", message))
 }
 
 fn kind(stage: Node<'_>) -> &str {
     stage.value["type"].as_str().unwrap_or_default()
 }
 
-/// The stages of a normalizer, pre-tokenizer or post-processor, with sequences laid flat.
+/// The stages of a normalizer, pre-tokenizer, post-processor or decoder, with sequences laid flat.
 fn stages(stage: Node) -> Vec<Node> {
     if kind(stage) != "Sequence" {
         return Vec::from_iter(stage.is_set().then_some(stage));
     }
-    let list = stage.at("normalizers").or(stage.at("pretokenizers")).or(stage.at("processors"));
-    list.items().flat_map(stages).collect()
+    parts(stage).flat_map(stages).collect()
+}
+
+/// The stages that a sequence lists.
+fn parts(sequence: Node<'_>) -> impl Iterator<Item = Node<'_>> {
+    let lists = ["normalizers", "pretokenizers", "processors", "decoders"];
+    lists.into_iter().flat_map(move |list| sequence.at(list).items())
 }
 
 /// The two sides of each merge, in rank order. Old files join them with a space.
@@ -78,7 +137,7 @@ fn merges(model: Node<'_>) -> impl Iterator<Item = Result<(&str, &str)>> {
     })
 }
 
-fn byte_pairs(file: Node, warnings: &mut Vec<Warning>) -> Result<Segmenter> {
+fn byte_pairs(file: Node) -> Result<Segmenter> {
     let normalizers = stages(file.at("normalizer"));
     if let Some(other) = normalizers.iter().find(|stage| kind(**stage) != "NFC") {
         return Err(other.unsupported(UNSUPPORTED));
@@ -87,7 +146,6 @@ fn byte_pairs(file: Node, warnings: &mut Vec<Warning>) -> Result<Segmenter> {
     let steps: Option<Vec<Step>> = stages(cutter).into_iter().map(step).collect();
     let split = SPLITS.iter().find(|split| Some(split.steps) == steps.as_deref());
     let split = split.ok_or_else(|| cutter.unsupported(UNSUPPORTED))?;
-    warnings.extend(engine_difference(split));
     let merges =
         merges(file.at("model")).map(|pair| pair.map(|(left, right)| [left, right].join(" ")));
     Ok(Segmenter::BytePairs {
@@ -113,39 +171,66 @@ fn step(stage: Node<'_>) -> Option<Step<'_>> {
     }
 }
 
-/// Says so if the name that engines will be given means another split to them.
-fn engine_difference(split: &Split) -> Option<Warning> {
-    let name = split.engine_names[0];
-    let meant = SPLITS.iter().find(|other| other.engine_names.contains(&name))?;
-    (meant != split).then(|| {
-        let message = format!(
-            "other engines lack the `{}` pre-tokenizer and will use the nearest, `{name}`, so a \
-             few texts may get other tokens there",
-            split.name
-        );
-        Warning::new("tokenizer_approximated", message)
+/// Where a space is put in front of text.
+#[derive(Clone, Copy, Default)]
+struct Prefix {
+    at_start: bool,
+    after_added: bool,
+    before_space: bool,
+}
+
+/// A SentencePiece model that was saved as merges.
+fn scored_pieces(
+    file: Node,
+    setup: Setup,
+    original: &mut Pipeline,
+    warnings: &mut Vec<Warning>,
+) -> Result<Segmenter> {
+    let mut prefix = prefix(file)?;
+    // transformers builds this class's pipeline from its settings, whatever the file says.
+    if let TokenizerClass::Llama = setup.class {
+        let [at_start, after_added] = pieces::prefixes(setup.settings, prefix.at_start)?;
+        prefix = Prefix { at_start, after_added, before_space: false };
+        let scheme = match (at_start, after_added) {
+            (true, true) => "always",
+            (true, false) => "first",
+            (false, _) => "never",
+        };
+        let stage = json!({
+            "type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": false,
+        });
+        original.normalizer = json!(null).to_string();
+        original.pre_tokenizer = stage.to_string();
+        original.ignore_merges = false;
+        original.fuse_unknown = true;
+    }
+    Ok(Segmenter::Pieces {
+        scores: scores(file.at("model"), &mut original.merges, warnings)?,
+        space_prefix: prefix.at_start,
+        prefix_after_added: prefix.after_added,
+        prefix_before_space: prefix.before_space || !prefix.at_start,
     })
 }
 
-/// A SentencePiece model that was saved as merges. A token scores by its earliest merge.
-fn scored_pieces(file: Node, settings: Node, warnings: &mut Vec<Warning>) -> Result<Segmenter> {
-    let [space_prefix, prefix_after_added] = match settings.at("tokenizer_class").get_or("")? {
-        // transformers builds this class's pipeline from its settings, whatever the file says.
-        "LlamaTokenizer" | "LlamaTokenizerFast" => pieces::prefixes(settings, prefixes(file)?[0])?,
-        _ => prefixes(file)?,
-    };
-    let ids = file.at("model").at("vocab").members().map(|token| Ok((token.key, token.require()?)));
-    let ids: HashMap<&str, usize> = ids.collect::<Result<_>>()?;
-    let count = limits::TOKENS.check(ids.values().max().map_or(0, |&id| id as u64 + 1))?;
-    let (mut scores, mut merge_count) = (vec![0.0; count], 0);
-    for pair in merges(file.at("model")) {
+/// A token scores by its earliest merge. The ids that each merge joins go into `joined`.
+fn scores(
+    model: Node,
+    joined: &mut Vec<[u32; 2]>,
+    warnings: &mut Vec<Warning>,
+) -> Result<Vec<f32>> {
+    let ids = model.at("vocab").members().map(|token| Ok((token.key, token.require()?)));
+    let ids: HashMap<&str, u32> = ids.collect::<Result<_>>()?;
+    let count = limits::TOKENS.check(ids.values().max().map_or(0, |&id| u64::from(id) + 1))?;
+    let mut scores = vec![0.0; count];
+    let mut merge_count = 0;
+    for pair in merges(model) {
         let (left, right) = pair?;
         merge_count += 1;
-        if let Some(&id) = ids.get([left, right].concat().as_str())
-            && scores[id] == 0.0
-        {
-            scores[id] = -(merge_count as f32);
+        let Some(&id) = ids.get([left, right].concat().as_str()) else { continue };
+        if scores[id as usize] == 0.0 {
+            scores[id as usize] = -(merge_count as f32);
         }
+        joined.extend(ids.get(left).zip(ids.get(right)).map(|(&left, &right)| [left, right]));
     }
     // Scores join any two tokens that make a third, where merges join only the pairs they list.
     let short = ids.keys().filter(|token| token.len() <= 64);
@@ -156,25 +241,29 @@ fn scored_pieces(file: Node, settings: Node, warnings: &mut Vec<Warning>) -> Res
                        get other tokens";
         warnings.push(Warning::new("tokenizer_approximated", message));
     }
-    Ok(Segmenter::Pieces { scores, space_prefix, prefix_after_added })
+    Ok(scores)
 }
 
-/// Whether the pipeline puts a space before the text, and after each added token.
-fn prefixes(file: Node) -> Result<[bool; 2]> {
-    let mut prefixes = [false; 2];
+/// Where the file's own pipeline puts a space.
+fn prefix(file: Node) -> Result<Prefix> {
+    let mut prefix = Prefix::default();
     for stage in [stages(file.at("normalizer")), stages(file.at("pre_tokenizer"))].concat() {
-        let (value, mark) = (stage.value, "\u{2581}");
+        let value = stage.value;
         match kind(stage) {
-            "Prepend" if value["prepend"] == mark => prefixes = [true; 2],
-            "Replace" if value["pattern"]["String"] == " " && value["content"] == mark => {}
-            "Metaspace" if value["replacement"] == mark && value["split"] == false => {
+            "Prepend" if value["prepend"] == SPACE => {
+                prefix = Prefix { at_start: true, after_added: true, before_space: true };
+            }
+            "Replace" if value["pattern"]["String"] == " " && value["content"] == SPACE => {}
+            "Metaspace" if value["replacement"] == SPACE && value["split"] == false => {
                 let scheme = stage.at("prepend_scheme").get_or("always")?;
-                prefixes = [scheme != "never", scheme == "always"];
+                let adds = scheme != "never" && stage.at("add_prefix_space").get_or(true)?;
+                prefix.at_start |= adds;
+                prefix.after_added |= adds && scheme == "always";
             }
             _ => return Err(stage.unsupported(UNSUPPORTED)),
         }
     }
-    Ok(prefixes)
+    Ok(prefix)
 }
 
 /// The token that the post-processor puts before a text, and the one after it.

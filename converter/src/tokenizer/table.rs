@@ -1,29 +1,44 @@
 //! The tokens by id, gathered from files that each know some of them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use tritpack_ternary::{Error, Result, TokenKind, Warning, limits};
 
-use super::UNSUPPORTED;
+use super::keys;
 use crate::json::Node;
 
 /// A token that is found in the text before the text is cut into words.
 pub(super) struct Added<'a> {
     pub(super) id: usize,
     pub(super) text: &'a str,
-    pub(super) special: bool,
+    special: bool,
+    /// `None` where a file gives only its text.
+    matching: Option<Matching>,
+}
+
+/// How an added token is found.
+#[derive(Clone, Copy, Default)]
+struct Matching {
     /// Whether it swallows the white space on its left, and on its right.
-    pub(super) strips: [bool; 2],
+    strips: [bool; 2],
+    /// Whether it is looked for in the normalized text.
+    normalized: bool,
 }
 
 impl<'a> Added<'a> {
-    pub(super) fn read(id: usize, token: Node<'a>) -> Result<Self> {
+    pub(super) fn plain(id: usize, text: &'a str) -> Self {
+        Self { id, text, special: false, matching: None }
+    }
+
+    pub(super) fn read(id: usize, token: Node<'a>, warnings: &mut Vec<Warning>) -> Result<Self> {
+        keys::ADDED_TOKEN.review(keys::object(token)?, warnings)?;
         let flag = |key| token.at(key).get_or(false);
-        if flag("single_word")? {
-            return Err(token.unsupported(UNSUPPORTED));
-        }
-        let (text, special) = (token.at("content").require()?, flag("special")?);
-        Ok(Self { id, text, special, strips: [flag("lstrip")?, flag("rstrip")?] })
+        let special = flag("special")?;
+        let matching = Matching {
+            strips: [flag("lstrip")?, flag("rstrip")?],
+            normalized: token.at("normalized").get_or(!special)?,
+        };
+        Ok(Self { id, text: token.at("content").require()?, special, matching: Some(matching) })
     }
 }
 
@@ -31,14 +46,23 @@ pub(super) struct Table {
     /// The rows of the embedding, if they are known.
     rows: Option<usize>,
     tokens: Vec<Option<(String, TokenKind)>>,
-    strips: [BTreeSet<u32>; 2],
-    /// The ids of added tokens that have no row.
-    surplus: BTreeSet<usize>,
+    /// Of each added token that a file describes. The last file to do so decides.
+    matching: BTreeMap<u32, Matching>,
+    /// The added tokens that have no row.
+    surplus: BTreeMap<usize, String>,
+}
+
+/// A token and a kind for each id, and the ids of the added tokens that are found in special ways.
+pub(super) struct Finished {
+    pub(super) tokens: Vec<String>,
+    pub(super) kinds: Vec<TokenKind>,
+    pub(super) strips: [Vec<u32>; 2],
+    pub(super) normalized: Vec<u32>,
 }
 
 impl Table {
     pub(super) fn new(rows: Option<usize>) -> Self {
-        Self { rows, tokens: Vec::new(), strips: Default::default(), surplus: BTreeSet::new() }
+        Self { rows, tokens: Vec::new(), matching: BTreeMap::new(), surplus: BTreeMap::new() }
     }
 
     fn place(&mut self, id: usize) -> Result<&mut Option<(String, TokenKind)>> {
@@ -65,9 +89,9 @@ impl Table {
 
     /// Enters an added token, which other files may have named already.
     pub(super) fn add(&mut self, token: &Added) -> Result<()> {
-        let &Added { id, text, special, strips } = token;
+        let &Added { id, text, special, matching } = token;
         if self.rows.is_some_and(|rows| id >= rows) {
-            self.surplus.insert(id);
+            self.surplus.insert(id, text.to_owned());
             return Ok(());
         }
         let (known, kind) = self.place(id)?.get_or_insert_with(|| (text.into(), TokenKind::Normal));
@@ -80,36 +104,38 @@ impl Table {
         } else if *kind == TokenKind::Normal {
             *kind = TokenKind::UserDefined;
         }
-        for (ids, strips) in self.strips.iter_mut().zip(strips) {
-            ids.extend(strips.then_some(id as u32));
-        }
+        self.matching.extend(matching.map(|matching| (id as u32, matching)));
         Ok(())
     }
 
-    /// Makes control tokens of those that settings name, and returns their ids.
-    pub(super) fn mark_special<'a>(
-        &mut self,
-        names: impl Iterator<Item = Node<'a>>,
-    ) -> Vec<Option<u32>> {
-        let texts: Vec<_> = names.map(|name| name.at("content").or(name).value.as_str()).collect();
-        let mut ids: HashMap<&str, Option<u32>> =
-            texts.iter().flatten().map(|&t| (t, None)).collect();
-        for (id, token) in (0..).zip(&mut self.tokens) {
-            if let Some((text, kind)) = token
-                && let Some(found) = ids.get_mut(text.as_str())
-            {
-                (*found, *kind) = (Some(id), TokenKind::Control);
+    /// The id of each of `texts` that is a token.
+    pub(super) fn ids_of(&self, texts: &[&str]) -> Vec<Option<u32>> {
+        let mut ids: HashMap<&str, Option<u32>> = texts.iter().map(|&text| (text, None)).collect();
+        for (id, token) in (0..).zip(&self.tokens) {
+            if let Some(found) = token.as_ref().and_then(|(text, _)| ids.get_mut(text.as_str())) {
+                *found = Some(id);
             }
         }
-        texts.into_iter().map(|text| ids[text?]).collect()
+        texts.iter().map(|text| ids[text]).collect()
     }
 
-    /// The tokens, their kinds and those that strip, with a stand-in for each row that has none.
-    pub(super) fn finish(
-        mut self,
-        warnings: &mut Vec<Warning>,
-    ) -> (Vec<String>, Vec<TokenKind>, [Vec<u32>; 2]) {
-        if let Some(first) = self.surplus.first() {
+    /// Makes an added token of one that has a role. If it is one already, it is found as before.
+    pub(super) fn add_role(&mut self, token: &Added, is_control: bool) {
+        let Some(Some((_, kind))) = self.tokens.get_mut(token.id) else { return };
+        if is_control || *kind == TokenKind::Normal {
+            *kind = TokenKind::Control;
+        }
+        self.matching.entry(token.id as u32).or_insert(token.matching.unwrap_or_default());
+    }
+
+    /// Whether `text` is an added token that is left out.
+    pub(super) fn lacks_row_for(&self, text: &str) -> bool {
+        self.surplus.values().any(|surplus| surplus == text)
+    }
+
+    /// Puts a stand-in in each row that has no token.
+    pub(super) fn finish(mut self, warnings: &mut Vec<Warning>) -> Finished {
+        if let Some(first) = self.surplus.keys().next() {
             let message = format!(
                 "the added tokens from id {first} on have no row in the embedding, and are left out"
             );
@@ -120,7 +146,15 @@ impl Table {
         let tokens = self.tokens.into_iter().enumerate();
         let (tokens, kinds) =
             tokens.map(|(id, token)| token.unwrap_or_else(|| padding(id))).unzip();
-        (tokens, kinds, self.strips.map(Vec::from_iter))
+        let ids_where = |test: &dyn Fn(&Matching) -> bool| {
+            self.matching.iter().filter(|(_, found)| test(found)).map(|(&id, _)| id).collect()
+        };
+        Finished {
+            tokens,
+            kinds,
+            strips: [0, 1].map(|side| ids_where(&|matching| matching.strips[side])),
+            normalized: ids_where(&|matching| matching.normalized),
+        }
     }
 }
 

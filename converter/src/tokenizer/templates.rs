@@ -1,32 +1,67 @@
 //! Chat templates, from each of the places where transformers has kept them.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tritpack_ternary::limits::SETTINGS_BYTES;
-use tritpack_ternary::{Result, text};
+use tritpack_ternary::{Error, Result, Warning, text};
 
+use super::keys;
 use crate::json::{Document, Node, is_present};
 
+const DEFAULT: &str = "default";
+
 /// The templates by name, the default first. Newer places win over older ones.
-pub(super) fn read(folder: &Path, settings: Node) -> Result<Vec<(String, String)>> {
-    let mut templates = BTreeMap::new();
+pub(super) fn read(
+    folder: &Path,
+    settings: Node,
+    warnings: &mut Vec<Warning>,
+) -> Result<Vec<(String, String)>> {
     let json = Document::read(folder, "chat_template.json", SETTINGS_BYTES)?;
-    for entry in json.root().at("chat_template").or(settings.at("chat_template")).items() {
-        let name = entry.at("name").get_or("default")?;
-        templates
-            .insert(name.to_owned(), entry.at("template").or(entry).require::<&str>()?.to_owned());
+    keys::TEMPLATE_FILE.review(json.root(), warnings)?;
+    let in_json = json.root().at("chat_template");
+    if json.exists() && !in_json.is_set() {
+        let message = "`chat_template.json` has no `chat_template`, and is passed over";
+        warnings.push(Warning::new("setting_ignored", message));
     }
-    let extras =
-        folder.join("additional_chat_templates").read_dir().into_iter().flatten().flatten();
-    let extras = extras.filter_map(|file| {
-        Some((file.file_name().to_str()?.strip_suffix(".jinja")?.to_owned(), file.path()))
+    let mut templates = listed(in_json.or(settings.at("chat_template")))?;
+
+    let mut files = named_files(&folder.join("additional_chat_templates"))?;
+    files.push((DEFAULT.to_owned(), folder.join("chat_template.jinja")));
+    for (name, path) in files.into_iter().filter(|(_, path)| is_present(path)) {
+        let template = text::read(&path, SETTINGS_BYTES)?;
+        text::refuse_placeholder(template.as_bytes()).map_err(|e| e.in_file(&path))?;
+        templates.insert(name, template);
+    }
+    let default = templates.remove_entry(DEFAULT);
+    Ok(default.into_iter().chain(templates).collect())
+}
+
+/// A setting is one template, a list of names with templates, or an object of templates by name.
+fn listed(setting: Node) -> Result<BTreeMap<String, String>> {
+    let owned = |name: &str, text: Node| Ok((name.to_owned(), text.require::<&str>()?.to_owned()));
+    if setting.value.is_object() && !setting.at("template").is_set() {
+        return setting.members().map(|entry| owned(entry.key, entry)).collect();
+    }
+    let entries = setting.items().map(|entry| {
+        let template = if entry.value.is_object() { entry.at("template") } else { entry };
+        owned(entry.at("name").get_or(DEFAULT)?, template)
     });
-    for (name, path) in extras.chain([("default".to_owned(), folder.join("chat_template.jinja"))]) {
-        if is_present(&path) {
-            templates.insert(name, text::read(&path, SETTINGS_BYTES)?);
+    entries.collect()
+}
+
+/// The `.jinja` files in `folder`, with their names.
+fn named_files(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let mut files = Vec::new();
+    if !is_present(folder) {
+        return Ok(files);
+    }
+    let unreadable = |cause| Error::io("list", folder, &cause);
+    for entry in folder.read_dir().map_err(unreadable)? {
+        let entry = entry.map_err(unreadable)?;
+        if let Some(name) = entry.file_name().to_string_lossy().strip_suffix(".jinja") {
+            files.push((name.to_owned(), entry.path()));
         }
     }
-    let default = templates.remove_entry("default");
-    Ok(default.into_iter().chain(templates).collect())
+    Ok(files)
 }

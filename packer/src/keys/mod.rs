@@ -3,6 +3,7 @@
 pub(crate) mod architecture;
 pub(crate) mod provenance;
 pub(crate) mod split;
+mod tokenizer_classes;
 pub(crate) mod vocabulary;
 
 pub(crate) use architecture::usual_multipliers;
@@ -14,10 +15,17 @@ pub(crate) const FILE_TYPE: &str = "general.file_type";
 
 /// The metadata of a file of `model`, short of the keys that tell how its tensors are stored.
 ///
-/// A GGUF source's keys are kept in their order, whether they are understood or not.
+/// A GGUF source's keys are kept in their order, whether they are understood or not. Only a
+/// pre-tokenizer's name that engines cannot use is replaced.
 pub(crate) fn describe(model: &Model, file_type: Option<u32>) -> Metadata {
     let mut metadata = match &model.metadata {
-        Some(source) => architecture::carry(source, model.architecture.as_ref().ok()),
+        Some(source) => {
+            let mut metadata = architecture::carry(source, model.architecture.as_ref().ok());
+            if let Ok(vocabulary) = &model.vocabulary {
+                vocabulary::name_pre_tokenizer(vocabulary, &mut metadata);
+            }
+            metadata
+        }
         None => {
             let mut metadata = Metadata::default();
             if let Ok(architecture) = &model.architecture {

@@ -9,6 +9,8 @@ use tritpack_ternary::{
     limits,
 };
 
+use super::tokenizer_classes;
+
 const MODEL: &str = "tokenizer.ggml.model";
 const PRE: &str = "tokenizer.ggml.pre";
 const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -18,26 +20,100 @@ const SCORES: &str = "tokenizer.ggml.scores";
 const SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
 const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
+const ENGINES_NFC: &str = "tokenizer.ggml.normalizer.nfc";
 const TEMPLATE: &str = "tokenizer.chat_template";
 const SPLIT: &str = "tritpack.tokenizer.split";
 const NFC: &str = "tritpack.tokenizer.nfc";
 const IGNORE_MERGES: &str = "tritpack.tokenizer.ignore_merges";
 const PREFIX_AFTER_ADDED: &str = "tritpack.tokenizer.prefix_after_added";
+const PREFIX_BEFORE_SPACE: &str = "tritpack.tokenizer.prefix_before_space";
 const STRIPS: [&str; 2] = ["tritpack.tokenizer.strip_left", "tritpack.tokenizer.strip_right"];
 const MORE_STOPS: &str = "tritpack.tokenizer.more_stop_ids";
 /// The stop tokens that engines have a key for.
 const STOPS: [&str; 3] = ["eos", "eot", "eom"];
+/// Tokens at which llama.cpp stops whatever the keys say, in build 9222 and since.
+const KNOWN_STOPS: [&str; 8] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<end_of_turn>",
+    "<EOT>",
+];
+/// The one value of `pre` that is read, and for which llama.cpp refuses a file.
+const FORK_NAME: &str = "falcon_e";
 
 fn id_key(role: &str) -> String {
     format!("tokenizer.ggml.{role}_token_id")
 }
 
 /// The value of `pre` under which engines come nearest to these settings.
-fn engine_name(split: &Split, ignore_merges: bool, nfc: bool) -> &'static str {
+pub(crate) fn engine_name(split: &Split, ignore_merges: bool, nfc: bool) -> &'static str {
     match split.engine_names[0] {
         "llama-bpe" if !ignore_merges => "dbrx",
         "gpt-2" if nfc => "olmo",
         name => name,
+    }
+}
+
+/// Whether engines take a word that is a token whole under this value of `pre`.
+pub(crate) fn implies_ignore_merges(pre: &str) -> bool {
+    matches!(pre, "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "minicpm5")
+}
+
+fn is_known_stop(vocabulary: &Vocabulary, id: u32) -> bool {
+    KNOWN_STOPS.contains(&vocabulary.tokens[id as usize].as_str())
+}
+
+/// The stop tokens in the order of their keys. If the keys are too few, those after the first go
+/// to the tokens that engines do not know by their text.
+fn stops_by_need(vocabulary: &Vocabulary) -> Vec<u32> {
+    let mut stops = vocabulary.stops.clone();
+    if stops.len() > STOPS.len() {
+        stops[1..].sort_by_key(|&id| is_known_stop(vocabulary, id));
+    }
+    stops
+}
+
+/// The stop tokens that engines will find neither under a key nor by their text. `carried` is the
+/// metadata that the file takes over from a GGUF source.
+pub(crate) fn stops_that_engines_miss(
+    vocabulary: &Vocabulary,
+    carried: Option<&Metadata>,
+) -> Vec<u32> {
+    let mut missed = match carried {
+        Some(metadata) => metadata.get(MORE_STOPS).ok().flatten().unwrap_or_default(),
+        None => stops_by_need(vocabulary).get(STOPS.len()..).unwrap_or_default().to_vec(),
+    };
+    missed.retain(|&id| !is_known_stop(vocabulary, id));
+    missed
+}
+
+/// Puts the pre-tokenizer that was assumed or translated on reading `metadata` into it, so that
+/// engines neither fall back on their default split nor refuse the file.
+pub(crate) fn name_pre_tokenizer(vocabulary: &Vocabulary, metadata: &mut Metadata) {
+    let Segmenter::BytePairs { split, ignore_merges, nfc, .. } = vocabulary.segmenter else {
+        return;
+    };
+    if !matches!(metadata.value(PRE).and_then(Value::as_str), None | Some("default" | FORK_NAME)) {
+        return;
+    }
+    let name = engine_name(split, ignore_merges, nfc);
+    metadata.set_text(PRE, name);
+    if Split::meant_by(name) == Some(split) {
+        return;
+    }
+    metadata.set_text(SPLIT, split.name);
+    metadata.set(IGNORE_MERGES, Value::Bool(ignore_merges));
+    metadata.set(NFC, Value::Bool(nfc));
+    // With these keys the file counts as ours, in which no stop token is inferred.
+    let keyed = STOPS.map(|role| metadata.get::<u32>(&id_key(role)).ok().flatten());
+    let mut inferred = vocabulary.stops.clone();
+    inferred.retain(|&id| !keyed.contains(&Some(id)));
+    if !inferred.is_empty() {
+        metadata.set_counts(MORE_STOPS, inferred.into_iter().map(|id| id as usize));
     }
 }
 
@@ -51,11 +127,12 @@ pub(crate) fn write(vocabulary: &Vocabulary, metadata: &mut Metadata) {
             metadata.set_text(SPLIT, split.name);
             flags.extend([(IGNORE_MERGES, ignore_merges), (NFC, nfc)]);
         }
-        Segmenter::Pieces { ref scores, space_prefix, prefix_after_added } => {
+        Segmenter::Pieces { ref scores, space_prefix, prefix_after_added, prefix_before_space } => {
             metadata.set_text(MODEL, "llama");
             metadata.set_text(PRE, "default");
             metadata.set_array(SCORES, GGUFValueType::F32, scores.iter().copied().map(Value::F32));
             flags.extend([(SPACE_PREFIX, space_prefix), (PREFIX_AFTER_ADDED, prefix_after_added)]);
+            flags.extend((!prefix_before_space).then_some((PREFIX_BEFORE_SPACE, false)));
         }
     }
     metadata.set_texts(TOKENS, &vocabulary.tokens);
@@ -65,10 +142,11 @@ pub(crate) fn write(vocabulary: &Vocabulary, metadata: &mut Metadata) {
         metadata.set(key, Value::Bool(flag));
     }
 
-    let Vocabulary { bos, unknown, padding, stops, strips: [left, right], .. } = vocabulary;
+    let Vocabulary { bos, unknown, padding, strips: [left, right], .. } = vocabulary;
+    let stops = stops_by_need(vocabulary);
     let special = [("bos", bos), ("unknown", unknown), ("padding", padding)];
     let special = special.into_iter().filter_map(|(role, id)| Some((role, id.as_ref()?)));
-    for (role, &id) in special.chain(STOPS.into_iter().zip(stops)) {
+    for (role, &id) in special.chain(STOPS.into_iter().zip(&stops)) {
         metadata.set(id_key(role), Value::U32(id));
     }
     let more_stops = stops.get(STOPS.len()..).unwrap_or_default();
@@ -97,6 +175,7 @@ pub(crate) fn read(metadata: &Metadata, warnings: &mut Vec<Warning>) -> Result<V
     if !matches!(model, "gpt2" | "llama") {
         return Err(unknown_tokenizer(MODEL, model));
     }
+    tokenizer_classes::review(metadata, warnings);
     let tokens = owned(metadata.require(TOKENS)?);
     let count = limits::TOKENS.check(tokens.len() as u64)?;
     let kinds = metadata.get::<Vec<u32>>(KINDS)?.unwrap_or_else(|| vec![0; count]);
@@ -107,6 +186,7 @@ pub(crate) fn read(metadata: &Metadata, warnings: &mut Vec<Warning>) -> Result<V
             scores: metadata.require(SCORES)?,
             space_prefix: metadata.get(SPACE_PREFIX)?.unwrap_or(true),
             prefix_after_added: metadata.get(PREFIX_AFTER_ADDED)?.unwrap_or(true),
+            prefix_before_space: metadata.get(PREFIX_BEFORE_SPACE)?.unwrap_or(true),
         },
     };
 
@@ -121,7 +201,7 @@ pub(crate) fn read(metadata: &Metadata, warnings: &mut Vec<Warning>) -> Result<V
     let mut stops: Vec<u32> =
         [id("eos", Some(2))?, id("eot", None)?, id("eom", None)?].into_iter().flatten().collect();
     stops.extend(ids(MORE_STOPS)?);
-    let templates = templates(metadata);
+    let templates = templates(metadata)?;
     if is_foreign {
         stops.extend(ends_of_turn(&tokens, &templates));
     }
@@ -142,8 +222,11 @@ pub(crate) fn read(metadata: &Metadata, warnings: &mut Vec<Warning>) -> Result<V
         add_eos: metadata.get(ADD_EOS)?.unwrap_or(false),
         strips: [ids(STRIPS[0])?, ids(STRIPS[1])?],
         templates,
+        original: None,
     };
-    vocabulary.validate()
+    let vocabulary = vocabulary.validate()?;
+    warnings.extend(vocabulary.turn_warning());
+    Ok(vocabulary)
 }
 
 fn owned(texts: Vec<&str>) -> Vec<String> {
@@ -179,24 +262,21 @@ fn byte_pairs(
             return Ok(Segmenter::BytePairs { split, merges, ignore_merges, nfc });
         }
     }
-    let split = SPLITS.iter().find(|split| split.engine_names.contains(&pre));
-    let split = split.ok_or_else(|| unknown_tokenizer(PRE, pre))?;
-    let ignore_merges =
-        matches!(split.name, "llama3" | "minicpm5") && !matches!(pre, "dbrx" | "smaug-bpe");
+    let split = Split::meant_by(pre).ok_or_else(|| unknown_tokenizer(PRE, pre))?;
     // Engines skip the normalizer, but the tokenizers that these names stand for have it.
-    let nfc = matches!(pre, "qwen2" | "qwen35" | "deepseek-r1-qwen" | "olmo" | "mpt");
-    Ok(Segmenter::BytePairs { split, merges, ignore_merges, nfc })
+    let usual_nfc = matches!(pre, "qwen2" | "qwen35" | "deepseek-r1-qwen" | "olmo" | "mpt");
+    let nfc = metadata.get(ENGINES_NFC)?.unwrap_or(usual_nfc);
+    Ok(Segmenter::BytePairs { split, merges, ignore_merges: implies_ignore_merges(pre), nfc })
 }
 
-fn templates(metadata: &Metadata) -> Vec<(String, String)> {
-    let template = |(key, value): (&str, &Value)| {
-        let name = match key.strip_prefix(TEMPLATE)? {
-            "" => "default",
-            rest => rest.strip_prefix('.')?,
-        };
-        Some((name.to_owned(), value.as_str()?.to_owned()))
-    };
-    metadata.iter().filter_map(template).collect()
+fn templates(metadata: &Metadata) -> Result<Vec<(String, String)>> {
+    let named = metadata.iter().filter_map(|(key, _)| match key.strip_prefix(TEMPLATE)? {
+        "" => Some(("default", key)),
+        rest => Some((rest.strip_prefix('.')?, key)),
+    });
+    named
+        .map(|(name, key)| Ok((name.to_owned(), metadata.require::<&str>(key)?.to_owned())))
+        .collect()
 }
 
 /// Engines also stop at tokens that they know by their text, so files often do not name them.

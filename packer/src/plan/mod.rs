@@ -2,6 +2,7 @@
 
 mod choice;
 mod parts;
+mod tokenizer;
 
 use rayon::prelude::*;
 use tritpack_ternary::{Blemishes, Cost, Model, Progress, Result, Survey, Tensor, Warning};
@@ -74,6 +75,7 @@ impl Plan {
         let parts = Parts::new(&model, &choices, format, options.split_size)?;
         let mut plan = Self { format, model, choices, parts, warnings };
         plan.warnings.extend(plan.engine_warning());
+        plan.warnings.extend(plan.tokenizer_warnings());
         Ok(plan)
     }
 
@@ -149,6 +151,15 @@ impl Plan {
         let others = tritpack_ternary::text::list(others, "or");
         let message = format!("{engine} cannot run this {format} file: {objection}; use {others}");
         Some(Warning::new("engine_cannot_run", message))
+    }
+
+    fn tokenizer_warnings(&self) -> Vec<Warning> {
+        let Ok(vocabulary) = &self.model.vocabulary else { return Vec::new() };
+        let mut warnings = Vec::from_iter(tokenizer::nearest_split(vocabulary));
+        if Engine::ALL.iter().any(|&engine| self.objection(engine).is_none()) {
+            warnings.extend(tokenizer::in_engines(vocabulary, self.model.metadata.as_deref()));
+        }
+        warnings
     }
 
     /// The size that `--zstd` gives the file, found by writing it to a temporary one.

@@ -135,6 +135,7 @@ fn words(segmenter: Segmenter, full: bool) -> Vocabulary {
         add_eos: full,
         strips: [ids(&[3]), ids(&[4, 5])],
         templates: if full { templates.to_vec() } else { Vec::new() },
+        original: None,
     }
 }
 
@@ -146,8 +147,12 @@ fn byte_pairs(name: &str, ignore_merges: bool, nfc: bool) -> Segmenter {
 #[test]
 fn every_vocabulary_survives_a_file() {
     for [a, b, full] in (0..8).map(|bits| [1, 2, 4].map(|bit| bits & bit != 0)) {
-        let pieces =
-            Segmenter::Pieces { scores: vec![-1.5; 6], space_prefix: a, prefix_after_added: b };
+        let pieces = Segmenter::Pieces {
+            scores: vec![-1.5; 6],
+            space_prefix: a,
+            prefix_after_added: b,
+            prefix_before_space: full,
+        };
         for segmenter in SPLITS.iter().map(|split| byte_pairs(split.name, a, b)).chain([pieces]) {
             let expected = words(segmenter, full);
             let metadata = through_a_file(|metadata| vocabulary::write(&expected, metadata));
@@ -182,4 +187,73 @@ fn an_edited_pre_tokenizer_wins_over_our_own_key() {
     metadata.set_text("tokenizer.ggml.pre", "gpt-2");
     let read = vocabulary::read(&metadata, &mut Vec::new()).unwrap();
     assert_eq!(read.segmenter, byte_pairs("gpt2", false, false));
+}
+
+fn foreign(segmenter: Segmenter) -> Metadata {
+    let mut metadata = through_a_file(|keys| vocabulary::write(&words(segmenter, true), keys));
+    metadata.retain(|key| !key.starts_with("tritpack."));
+    metadata
+}
+
+#[test]
+fn a_pre_tokenizer_that_engines_cannot_use_is_renamed_and_reads_the_same() {
+    for (given, written) in
+        [(None, "gpt-2"), (Some("default"), "gpt-2"), (Some("falcon_e"), "falcon")]
+    {
+        let mut metadata = foreign(byte_pairs("gpt2", false, false));
+        metadata.retain(|key| key != "tokenizer.ggml.pre");
+        given.inspect(|&pre| metadata.set_text("tokenizer.ggml.pre", pre));
+        let before = vocabulary::read(&metadata, &mut Vec::new()).unwrap();
+        vocabulary::name_pre_tokenizer(&before, &mut metadata);
+        assert_eq!(metadata.require::<&str>("tokenizer.ggml.pre").unwrap(), written);
+        assert_eq!(vocabulary::read(&metadata, &mut Vec::new()).unwrap(), before);
+    }
+}
+
+#[test]
+fn the_keys_for_stop_tokens_go_to_those_that_engines_do_not_know() {
+    let mut words = words(byte_pairs("gpt2", false, false), true);
+    words.stops = vec![4, 5, 0, 1, 2];
+    let metadata = through_a_file(|metadata| vocabulary::write(&words, metadata));
+    let keyed = |role| metadata.require::<u32>(&format!("tokenizer.ggml.{role}_token_id")).unwrap();
+    assert_eq!(["eos", "eot", "eom"].map(keyed), [4, 0, 1]);
+    assert_eq!(vocabulary::stops_that_engines_miss(&words, None), [2]);
+    assert_eq!(vocabulary::stops_that_engines_miss(&words, Some(&metadata)), [2]);
+}
+
+#[test]
+fn a_tokenizer_key_that_is_not_applied_is_named() {
+    for (key, flag, code) in [
+        ("tokenizer.ggml.normalizer.lowercase", true, Some("setting_ignored")),
+        ("tokenizer.ggml.normalizer.lowercase", false, None),
+        ("tokenizer.ggml.add_sep_token", true, None),
+        ("tokenizer.ggml.reverse_words", false, Some("unknown_setting")),
+        ("tritpack.tokenizer.reverse_words", true, Some("unknown_setting")),
+    ] {
+        let mut metadata = foreign(byte_pairs("gpt2", false, false));
+        metadata.set(key, Value::Bool(flag));
+        let mut warnings = Vec::new();
+        vocabulary::read(&metadata, &mut warnings).unwrap();
+        assert_eq!(warnings.first().map(|warning| warning.code), code, "{key}");
+        assert!(warnings.iter().all(|warning| warning.message.contains(key)));
+    }
+}
+
+#[test]
+fn a_template_that_ends_turns_otherwise_than_the_vocabulary_is_warned_of() {
+    for (template, named) in [
+        ("{{ text }}<|im_end|>", None),
+        ("{{ text }}<|eot_id|>", Some("<|eot_id|>")),
+        ("{{ text + eos_token }}", Some("<|im_end|>")),
+    ] {
+        let mut metadata = foreign(byte_pairs("gpt2", false, false));
+        metadata.set_text("tokenizer.chat_template", template);
+        metadata.retain(|key| key != "tokenizer.chat_template.tools");
+        let mut warnings = Vec::new();
+        vocabulary::read(&metadata, &mut warnings).unwrap();
+        assert_eq!(warnings.len(), usize::from(named.is_some()), "{template}");
+        for (warning, token) in warnings.iter().zip(named) {
+            assert!(warning.code == "turn_end_missing" && warning.message.contains(token));
+        }
+    }
 }

@@ -76,17 +76,45 @@ fn of_vocabularies(
     }
 }
 
-fn segmenters_differ(file: &Segmenter, source: &Segmenter) -> Option<String> {
+fn segmenters_differ(file: &Vocabulary, source: &Vocabulary) -> Option<String> {
     use Segmenter::{BytePairs, Pieces};
-    let named = match (file, source) {
+    match (&file.segmenter, &source.segmenter) {
         (BytePairs { split: a, merges: x, .. }, BytePairs { split: b, merges: y, .. }) => {
-            differs("the pre-tokenizer", a.name, b.name).or_else(|| lists_differ("merge", x, y))
+            let options = "the tokenizers differ in normalization or `ignore_merges`";
+            differs("the pre-tokenizer", a.name, b.name)
+                .or_else(|| lists_differ("merge", x, y))
+                .or_else(|| (file.segmenter != source.segmenter).then(|| options.into()))
         }
-        (Pieces { scores: a, .. }, Pieces { scores: b, .. }) => lists_differ("score", a, b),
+        (
+            Pieces { scores: a, prefix_before_space: in_file, .. },
+            Pieces { scores: b, prefix_before_space: in_source, .. },
+        ) => lists_differ("score", &used_scores(file, a), &used_scores(source, b))
+            .or_else(|| differs("the space prefix", space_prefix(file), space_prefix(source)))
+            // Earlier releases and other converters cannot record that this space is left out.
+            .or_else(|| differs("the space before a space", *in_file, *in_file || *in_source)),
         _ => Some("one tokenizer is byte-level BPE and the other SentencePiece".into()),
-    };
-    let options = "the tokenizers differ in normalization, space prefix or `ignore_merges`";
-    named.or_else(|| (file != source).then(|| options.into()))
+    }
+}
+
+/// Converters differ in the score that they give a token which no merge yields.
+fn used_scores(vocabulary: &Vocabulary, scores: &[f32]) -> Vec<f32> {
+    let scored = vocabulary.kinds.iter().zip(scores);
+    scored.map(|(kind, &score)| if kind.is_merged() { score } else { 0.0 }).collect()
+}
+
+fn space_prefix(vocabulary: &Vocabulary) -> &'static str {
+    match vocabulary.segmenter {
+        Segmenter::Pieces { space_prefix: true, prefix_after_added: true, .. } => "always",
+        Segmenter::Pieces { space_prefix: true, .. } => "first",
+        _ => "never",
+    }
+}
+
+/// The end-of-sequence token, then the other stop tokens, whose order means nothing.
+fn stops(vocabulary: &Vocabulary) -> Vec<u32> {
+    let mut stops = vocabulary.stops.clone();
+    stops.get_mut(1..).unwrap_or_default().sort_unstable();
+    stops
 }
 
 pub(super) fn vocabulary(file: &Model, source: &Model) -> Finding {
@@ -94,9 +122,9 @@ pub(super) fn vocabulary(file: &Model, source: &Model) -> Finding {
         let differences = [
             lists_differ("token", &a.tokens, &b.tokens),
             lists_differ("token type", &a.kinds, &b.kinds),
-            segmenters_differ(&a.segmenter, &b.segmenter),
+            segmenters_differ(a, b),
             differs("the start token", a.bos, b.bos),
-            differs("the list of stop tokens", &a.stops, &b.stops),
+            differs("the list of stop tokens", stops(a), stops(b)),
             differs(
                 "adding a start and an end token",
                 (a.add_bos, a.add_eos),

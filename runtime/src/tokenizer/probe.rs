@@ -1,0 +1,251 @@
+//! Encodes the same texts with a checkpoint's own tokenizer and with the one that GGUF will hold.
+//!
+//! Two whole tokenizers would take more time and memory than the rest of a conversion. But only a
+//! token that is part of a word can play a part in encoding that word. So each side first cuts the
+//! texts into words, and then builds its model from the few tokens that may occur in them.
+
+use std::collections::HashSet;
+
+use tokenizers::models::bpe::BPE;
+use tokenizers::{NormalizerWrapper, PreTokenizerWrapper};
+use tritpack_ternary::{Error, Original, Pipeline, Result, Segmenter, Vocabulary, Warning};
+
+use super::sentencepiece::{self, Pieces};
+use super::words::{self, Prefix, Word};
+use super::{build, invalid};
+
+/// Each is short, since it may be shown as the example.
+const TEXTS: &[&str] = &[
+    "The king said unto them, Go.",
+    " a leading space",
+    "  two of them, and two more  ",
+    "three   and         nine spaces",
+    "                   nineteen",
+    "a line\nand\n\nmore\r\n\n\n  lines\n",
+    "\tif x:\n\t\treturn\n    else: \n",
+    "1 12 123 1234 12345 1234567890",
+    "3.14, -42%, $1,000.50 in 2024th",
+    "It's, WE'LL, they'Re, o'clock",
+    "camelCase HTTPServer snake_case a/b//\n",
+    "(\"Well...\") -- [x]+=<y>?!",
+    "café naïve Ünïcödé Straße",
+    "cafe\u{301} A\u{30a} \u{1112}\u{1161}\u{11ab}",
+    "ﬁne ½² Ｗide a\u{a0}b\u{3000}c",
+    "Привет, мир! Γειά σου",
+    "你好，世界。日本語のテキスト 한국어",
+    "مرحبا ١٢٣ שלום",
+    "नमस्ते दुनिया สวัสดี",
+    "🦙 👩\u{200d}🚀 \u{10348}\u{10349}",
+    "\u{2581}marked \u{1}\u{7f}",
+];
+
+/// What one tokenizer makes of one text.
+struct Reading {
+    words: Vec<Word>,
+    ids: Vec<u32>,
+}
+
+/// Compares a vocabulary with the tokenizer that it was derived from, if it was.
+///
+/// A difference that follows from a setting which GGUF cannot express is warned of, with one
+/// example for each such setting. Any other is refused.
+pub fn probe_tokenizer(vocabulary: &Vocabulary) -> Result<Vec<Warning>> {
+    let Some(original) = &vocabulary.original else { return Ok(Vec::new()) };
+    let texts = texts(vocabulary, original);
+    let ours = written(vocabulary, &texts).map_err(invalid)?;
+    let theirs = match original {
+        Original::Pipeline(pipeline) => by_pipeline(vocabulary, pipeline, &texts),
+        Original::SentencePiece { character_map, removes_extra_spaces } => {
+            by_sentencepiece(vocabulary, character_map, *removes_extra_spaces, &texts)
+        }
+    };
+    let theirs = match theirs {
+        Ok(theirs) => theirs,
+        Err(cause) => {
+            let message = format!(
+                "the source's own tokenizer does not load, so the file's is not compared with it: \
+                 {cause}"
+            );
+            return Ok(vec![Warning::new("tokenizer_not_probed", message)]);
+        }
+    };
+
+    let mut warnings = Vec::new();
+    let mut causes = HashSet::new();
+    for ((text, ours), theirs) in texts.iter().zip(ours).zip(theirs) {
+        if ours.ids == theirs.ids {
+            continue;
+        }
+        let example = format!(
+            "{text:?} is {:?} to the source's tokenizer and {:?} to the file's",
+            theirs.ids, ours.ids
+        );
+        match cause(vocabulary, original, text, ours.words == theirs.words) {
+            Some(cause) if causes.insert(cause) => {
+                let message = format!("GGUF cannot express {cause}: {example}");
+                warnings.push(Warning::new("tokenizer_approximated", message));
+            }
+            Some(_) => {}
+            None => {
+                let message = format!("GGUF has no tokenizer like the source's: {example}");
+                let hint = "compare `normalizer` and `pre_tokenizer` in `tokenizer.json` with the \
+                            base model's; docs/tokenizers.md lists those that convert";
+                return Err(Error::refused("tokenizer_differs", message, hint));
+            }
+        }
+    }
+    Ok(warnings)
+}
+
+/// The setting that explains why `text` gets other ids, if there is one.
+fn cause(
+    vocabulary: &Vocabulary,
+    original: &Original,
+    text: &str,
+    same_words: bool,
+) -> Option<&'static str> {
+    match (original, &vocabulary.segmenter) {
+        (Original::SentencePiece { .. }, _) if same_words => {
+            Some("how SentencePiece orders pieces of equal score")
+        }
+        (Original::SentencePiece { .. }, _) => {
+            Some("how `tokenizer.model` normalizes text and spaces its user-defined pieces")
+        }
+        (_, Segmenter::Pieces { .. }) if same_words => {
+            Some("this model's `merges`, `ignore_merges` and `fuse_unk` as scores")
+        }
+        (_, Segmenter::BytePairs { .. }) if same_words => {
+            Some("`unk_token` or `byte_fallback` for a byte that has no token")
+        }
+        (Original::Pipeline(pipeline), _) => {
+            let mut tokens = pipeline.normalized.iter().map(|&id| &vocabulary.tokens[id as usize]);
+            let occurs = tokens.any(|token| text.contains(token.as_str()));
+            occurs.then_some("an added token that is `normalized`")
+        }
+    }
+}
+
+/// The fixed texts, and then each added token beside text and spaces.
+fn texts(vocabulary: &Vocabulary, original: &Original) -> Vec<String> {
+    // A longer token would make a text that costs much and shows nothing more.
+    const LONGEST: usize = 256;
+    let mut texts: Vec<String> = TEXTS.iter().map(|&text| text.to_owned()).collect();
+    // SentencePiece has no added tokens to compare with: transformers finds them first.
+    if let Original::Pipeline(_) = original {
+        let tokens = build::added_tokens(vocabulary).map(|(_, token)| token.content);
+        for token in tokens.filter(|token| token.len() <= LONGEST) {
+            texts.push(format!("one{token}two {token} three"));
+            texts.push(format!("{token}\n{token}  {token}{token}"));
+        }
+    }
+    texts
+}
+
+/// The readings of the tokenizer that will be written.
+fn written(vocabulary: &Vocabulary, texts: &[String]) -> tokenizers::Result<Vec<Reading>> {
+    let cutter = build::tokenizer(vocabulary, only_added(vocabulary)?)?;
+    let prefix = Prefix::of(&vocabulary.segmenter, true);
+    let words = texts.iter().map(|text| words::cut(&cutter, prefix, text));
+    let words = words.collect::<tokenizers::Result<Vec<_>>>()?;
+    let reach = Reach::of(&words);
+    encode(words, &build::model(vocabulary, |token| reach.may_hold(token))?)
+}
+
+/// The readings of the `tokenizers` library, with the stages as the source's file has them.
+fn by_pipeline(
+    vocabulary: &Vocabulary,
+    pipeline: &Pipeline,
+    texts: &[String],
+) -> tokenizers::Result<Vec<Reading>> {
+    let normalizer: Option<NormalizerWrapper> = serde_json::from_str(&pipeline.normalizer)?;
+    let pre_tokenizer: Option<PreTokenizerWrapper> = serde_json::from_str(&pipeline.pre_tokenizer)?;
+    let mut cutter = tokenizers::Tokenizer::new(only_added(vocabulary)?);
+    cutter.with_normalizer(normalizer)?.with_pre_tokenizer(pre_tokenizer);
+    let added = build::added_tokens(vocabulary);
+    let is_normalized = |id| pipeline.normalized.binary_search(&id).is_ok();
+    cutter.add_tokens(added.map(|(id, token)| token.normalized(is_normalized(id))))?;
+    let words = texts.iter().map(|text| words::cut(&cutter, None, text));
+    let words = words.collect::<tokenizers::Result<Vec<_>>>()?;
+
+    let reach = Reach::of(&words);
+    let keep = |token: &str| reach.may_hold(token);
+    let text = |id: u32| vocabulary.tokens[id as usize].as_str();
+    let merges = match &vocabulary.segmenter {
+        Segmenter::BytePairs { merges, .. } => {
+            build::listed_merges(merges.iter().filter_map(|pair| pair.split_once(' ')), keep)
+        }
+        Segmenter::Pieces { .. } => {
+            let pairs = pipeline.merges.iter().map(|&[left, right]| (text(left), text(right)));
+            build::listed_merges(pairs, keep)
+        }
+    };
+    let mut ids = build::ids(vocabulary, keep);
+    let mut model = BPE::builder()
+        .ignore_merges(pipeline.ignore_merges)
+        .byte_fallback(pipeline.byte_fallback)
+        .fuse_unk(pipeline.fuse_unknown);
+    if let Some(unknown) = pipeline.unknown {
+        ids.insert(text(unknown).to_owned(), unknown);
+        model = model.unk_token(text(unknown).to_owned());
+    }
+    encode(words, &model.vocab_and_merges(ids, merges).build()?)
+}
+
+/// The readings of SentencePiece.
+fn by_sentencepiece(
+    vocabulary: &Vocabulary,
+    character_map: &[u8],
+    removes_extra_spaces: bool,
+    texts: &[String],
+) -> tokenizers::Result<Vec<Reading>> {
+    let Segmenter::Pieces { scores, space_prefix, .. } = &vocabulary.segmenter else {
+        return Err("it has no scores".into());
+    };
+    let read = |text: &String| {
+        sentencepiece::normalize(text, character_map, removes_extra_spaces, *space_prefix)
+    };
+    let spelled: Option<Vec<String>> = texts.iter().map(read).collect();
+    let spelled = spelled.ok_or("`precompiled_charsmap` in `tokenizer.model` is damaged")?;
+    let words: Vec<_> = spelled.iter().map(|text| vec![Word::Text(text.clone())]).collect();
+    let reach = Reach::of(&words);
+    let pieces = Pieces::new(vocabulary, scores, |token| reach.may_hold(token));
+    let readings = words.into_iter().zip(spelled);
+    Ok(readings.map(|(words, text)| Reading { words, ids: pieces.encode(&text) }).collect())
+}
+
+/// A model that is enough to cut texts into words.
+fn only_added(vocabulary: &Vocabulary) -> tokenizers::Result<BPE> {
+    BPE::builder().vocab_and_merges(build::ids(vocabulary, |_| false), Vec::new()).build()
+}
+
+fn encode(texts: Vec<Vec<Word>>, model: &BPE) -> tokenizers::Result<Vec<Reading>> {
+    texts.into_iter().map(|words| Ok(Reading { ids: words::ids(model, &words)?, words })).collect()
+}
+
+/// A bit for each run of one, two or three bytes, set if it occurs in some words.
+struct Reach(Vec<u64>);
+
+impl Reach {
+    const RUN: usize = 3;
+
+    fn of(texts: &[Vec<Word>]) -> Self {
+        let mut bits = vec![0; (2 << (8 * Self::RUN)) / 64];
+        for word in texts.iter().flatten() {
+            let Word::Text(text) = word else { continue };
+            let runs = (1..=Self::RUN).flat_map(|length| text.as_bytes().windows(length));
+            runs.map(Self::place).for_each(|place| bits[place / 64] |= 1 << (place % 64));
+        }
+        Self(bits)
+    }
+
+    /// The bytes of `run` as a number, behind a 1 that keeps runs of different lengths apart.
+    fn place(run: &[u8]) -> usize {
+        run.iter().fold(1, |place, &byte| (place << 8) | usize::from(byte))
+    }
+
+    /// True for every part of the words, and for few other tokens.
+    fn may_hold(&self, token: &str) -> bool {
+        let runs = token.as_bytes().windows(token.len().clamp(1, Self::RUN));
+        runs.map(Self::place).all(|place| self.0[place / 64] & (1 << (place % 64)) != 0)
+    }
+}

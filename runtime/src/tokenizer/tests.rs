@@ -1,0 +1,85 @@
+use std::sync::Arc;
+
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tritpack_ternary::{SPLITS, Segmenter, TokenKind, Vocabulary};
+
+use super::words::{self, SPACE};
+use super::{Tokenizer, build, stretches};
+
+const ADDED: [&str; 5] = ["<s>", "a b", "left", "   ", "1."];
+
+/// `tokens`, and then added ones of which the first and the third swallow white space.
+fn tokenizer(tokens: Vec<String>, segmenter: Segmenter) -> Tokenizer {
+    let first = tokens.len() as u32;
+    let mut kinds = vec![TokenKind::Normal; tokens.len()];
+    kinds.extend(ADDED.map(|_| TokenKind::UserDefined));
+    let vocabulary = Vocabulary {
+        tokens: [tokens, ADDED.map(String::from).to_vec()].concat(),
+        kinds,
+        segmenter,
+        bos: None,
+        stops: Vec::new(),
+        unknown: Some(0),
+        padding: None,
+        add_bos: false,
+        add_eos: false,
+        strips: [vec![first + 2], vec![first]],
+        templates: Vec::new(),
+        original: None,
+    };
+    let vocabulary = Arc::new(vocabulary.validate().unwrap());
+    let model = build::model(&vocabulary, |_| true).unwrap();
+    Tokenizer { inner: build::tokenizer(&vocabulary, model).unwrap(), vocabulary }
+}
+
+fn byte_level(split: usize) -> Tokenizer {
+    let split = &SPLITS[split];
+    let segmenter =
+        Segmenter::BytePairs { split, merges: Vec::new(), ignore_merges: false, nfc: true };
+    tokenizer(ByteLevel::alphabet().into_iter().map(String::from).collect(), segmenter)
+}
+
+fn awkward_text() -> String {
+    let parts = "a|b|Z|'|s|ll|1|23|.|/|<|=|_| | |\n|\r|\t|\u{a0}|\u{301}|\u{338}|é|я|世|。|한|\u{11ab}|ि|²|▁|🦙";
+    let parts: Vec<&str> = parts.split('|').chain(ADDED).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    (0..20_000).map(|_| *random.choice(&parts).unwrap()).collect()
+}
+
+#[test]
+fn every_split_cuts_stretches_into_the_words_of_the_whole_text() {
+    let text = awkward_text();
+    for (place, split) in SPLITS.iter().enumerate() {
+        let Tokenizer { inner, vocabulary } = byte_level(place);
+        let cut = |text| words::cut(&inner, None, text).unwrap();
+        let stretches = stretches::of(&text, &vocabulary, 0).unwrap();
+        assert!(stretches.len() > 1000);
+        assert!(stretches.into_iter().flat_map(cut).eq(cut(&text)), "{}", split.name);
+    }
+}
+
+#[test]
+fn sentencepiece_gives_stretches_the_ids_of_the_whole_text() {
+    let text = awkward_text();
+    let pieces = "? _ a b Z s l . ll _a __ a_ ._ ._a Zs".replace('_', SPACE);
+    let pieces: Vec<String> = pieces.split(' ').map(String::from).collect();
+    for bits in 0..8 {
+        let segmenter = Segmenter::Pieces {
+            scores: (0..pieces.len() + ADDED.len()).map(|id| -(id as f32)).collect(),
+            space_prefix: bits & 1 != 0,
+            prefix_after_added: bits & 2 != 0,
+            prefix_before_space: bits & 4 != 0,
+        };
+        let tokenizer = tokenizer(pieces.clone(), segmenter);
+        let stretches = stretches::of(&text, &tokenizer.vocabulary, 0).unwrap();
+        assert!(stretches.len() > 1000);
+        let whole = tokenizer.encode_stretches(&[&text]).unwrap();
+        assert!(tokenizer.encode_stretches(&stretches).unwrap() == whole, "{bits:03b}");
+    }
+}
+
+#[test]
+fn a_word_too_long_to_tokenize_is_refused() {
+    let error = byte_level(0).encode(&"a".repeat(2 << 20)).unwrap_err();
+    assert_eq!(error.code(), "limit_exceeded");
+}

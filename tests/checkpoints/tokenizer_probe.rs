@@ -1,0 +1,116 @@
+//! The tokenizer in the file against the source's own, and against what engines will do.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use super::Checkpoint;
+use super::tokenizer_files::with_spec;
+use crate::support::{Sandbox, testdata};
+
+const MARK: &str = "\u{2581}";
+const OTHERWISE: &str = "engine_tokenizes_otherwise";
+
+/// SentencePiece as a `tokenizer.json` that spells spaces with these normalizers.
+fn normalizing(stages: &[Value]) -> Checkpoint {
+    let saved = fs::read(testdata("sentencepiece-as-json/tokenizer.json")).unwrap();
+    let normalizer = json!({ "type": "Sequence", "normalizers": stages });
+    Checkpoint::of("onebit")
+        .write("tokenizer.json", saved)
+        .set("tokenizer.json", json!({ "normalizer": normalizer, "pre_tokenizer": null }))
+        .set("tokenizer_config.json", json!({ "tokenizer_class": "PreTrainedTokenizerFast" }))
+}
+
+fn prepend() -> Value {
+    json!({ "type": "Prepend", "prepend": MARK })
+}
+
+fn replace() -> Value {
+    json!({ "type": "Replace", "pattern": { "String": " " }, "content": MARK })
+}
+
+#[test]
+fn a_difference_that_no_known_setting_explains_is_refused() {
+    assert!(normalizing(&[prepend(), replace()]).warnings("tokenizer_approximated").is_empty());
+    normalizing(&[prepend()]).is_refused("tokenizer_differs", "The king said");
+    normalizing(&[prepend(), prepend(), replace()]).is_refused("tokenizer_differs", "The king");
+}
+
+#[test]
+fn a_setting_that_gguf_cannot_express_is_warned_of_with_an_example() {
+    let token = json!({ "id": 502, "content": "<pad>", "normalized": true });
+    normalizing(&[prepend(), replace()])
+        .edit("tokenizer.json", |file| file["added_tokens"].as_array_mut().unwrap().push(token))
+        .warns("tokenizer_approximated", "`normalized`: \"one<pad>two <pad> three\" is [");
+    with_spec(3, &[4 << 3, 1]).warns("tokenizer_approximated", "\" a leading space\" is [");
+}
+
+#[test]
+fn a_damaged_character_map_is_named() {
+    with_spec(3, &[2 << 3 | 2, 5, 200, 0, 0, 0, 1]).warns("tokenizer_not_probed", "charsmap");
+}
+
+/// The ids are SentencePiece's and llama.cpp's. 437 is the space alone.
+#[test]
+fn sentencepiece_puts_its_space_even_before_a_space() {
+    for checkpoint in [Checkpoint::of("onebit"), normalizing(&[prepend(), replace()])] {
+        assert_eq!(checkpoint.encode("And"), json!([1, 301]));
+        assert_eq!(checkpoint.encode(" And"), json!([1, 437, 301]));
+        assert_eq!(checkpoint.encode(" "), json!([1, 437, 437]));
+        assert_eq!(checkpoint.encode("</s> And"), json!([1, 2, 437, 301]));
+    }
+}
+
+/// The ids are those of transformers.
+#[test]
+fn falcon_e_s_pre_tokenizer_converts() {
+    let lead = r"[^\r\n\p{L}\p{N}]?";
+    let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+    let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+    let rest = r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+    let split = |pattern: &str| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
+    let stages = json!([
+        { "type": "Punctuation", "behavior": "Contiguous" },
+        split(&format!("{lead}{upper}*{lower}+|{lead}{upper}+{lower}*|{rest}")),
+        { "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false },
+        split("[0-9]"),
+    ]);
+    let checkpoint = Checkpoint::of("falcon3")
+        .edit("tokenizer.json", |file| file["pre_tokenizer"]["pretokenizers"] = stages);
+    checkpoint.warns("tokenizer_approximated", "`falcon-e` pre-tokenizer");
+    let ids = json!([88, 346, 220, 16, 15, 15, 11, 258, 413, 6, 82]);
+    assert_eq!(checkpoint.encode("year 100, the king's"), ids);
+}
+
+#[test]
+fn what_engines_tokenize_otherwise_is_warned_of_if_they_run_the_file() {
+    let modern = Checkpoint::of("onebit").set("tokenizer_config.json", json!({ "legacy": false }));
+    modern.warns(OTHERWISE, "a space after each added token");
+    assert!(!modern.convert(&["--json"]).stdout.contains(OTHERWISE));
+    Checkpoint::of("trilm").warns(OTHERWISE, "NFC");
+    Checkpoint::of("llama3")
+        .edit("tokenizer.json", |file| file["added_tokens"][3]["rstrip"] = true.into())
+        .warns(OTHERWISE, "<|im_end|>");
+    for model in ["onebit", "llama3"] {
+        assert!(Checkpoint::of(model).warnings(OTHERWISE).is_empty(), "{model}");
+    }
+}
+
+#[test]
+fn a_missing_byte_token_is_warned_of_since_engines_abort() {
+    let rename = |mut model: Vec<u8>| {
+        let at = model.windows(6).position(|text| text == b"<0x0A>").unwrap();
+        model[at + 1] = b'_';
+        model
+    };
+    Checkpoint::of("onebit").rewrite("tokenizer.model", rename).warns("engine_aborts", "<0x0A>");
+}
+
+#[test]
+fn the_summary_says_where_llama_cpp_lacks_tq1_0() {
+    let summary = |format| {
+        Sandbox::new().run(["convert", &testdata("llama3"), "--format", format]).exits(0).stdout
+    };
+    assert!(summary("tq1_0").contains("no TQ1_0 kernel on CUDA or Metal"));
+    assert!(!summary("tq2_0").contains("CUDA"));
+}
