@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tritpack_converter::Location;
+use tritpack_converter::{Location, Watch};
 use tritpack_packer::Gguf;
 use tritpack_ternary::Model;
 
@@ -49,12 +49,18 @@ impl Source {
         tritpack_converter::locate(&self.path, progress)
     }
 
-    pub(crate) fn open(&self, progress: &Progress) -> Result<Model> {
-        self.open_checked(progress, |_| Ok(()))
+    /// The source that `watch` watches, so that a branch on the Hub is not looked up twice.
+    pub(crate) fn pinned(&self, watch: &Watch) -> Self {
+        Self::new(&watch.location().path).absmean(self.absmean)
     }
 
-    /// Also refuses a GGUF that fails its digests, since a copy would get new ones that pass.
-    pub(crate) fn open_intact(&self, progress: &Progress) -> Result<Model> {
+    pub(crate) fn open(&self, progress: &Progress) -> Result<Model> {
+        self.open_checked(progress, |_| Ok(())).map(|(model, _)| model)
+    }
+
+    /// Also refuses a GGUF that fails its digests, since a copy would get new ones that pass. The
+    /// watch tells later whether the source is still the one that was opened.
+    pub(crate) fn open_intact(&self, progress: &Progress) -> Result<(Model, Watch)> {
         self.open_checked(progress, |gguf| gguf.check_digests(progress))
     }
 
@@ -62,15 +68,28 @@ impl Source {
         &self,
         progress: &Progress,
         check: impl FnOnce(&Gguf) -> Result<()>,
+    ) -> Result<(Model, Watch)> {
+        let mut watch = Watch::start(self.locate(progress)?);
+        let mut model = watch.excuse(self.read(watch.location(), progress, check))?;
+        watch.narrow_to(&model.files);
+        watch.check()?;
+        model.warnings.extend_from_slice(&watch.location().warnings);
+        Ok((model, watch))
+    }
+
+    fn read(
+        &self,
+        location: &Location,
+        progress: &Progress,
+        check: impl FnOnce(&Gguf) -> Result<()>,
     ) -> Result<Model> {
-        let location = self.locate(progress)?;
         if !location.is_gguf {
-            return tritpack_converter::open(&location, self.absmean, progress);
+            return tritpack_converter::open(location, self.absmean, progress);
         }
         let gguf = Gguf::open(&location.path, progress)?;
         check(&gguf).map_err(|e| e.in_file(&location.path))?;
         let mut model = gguf.model(self.absmean)?;
-        model.provenance.source = location.origin;
+        model.provenance.source.clone_from(&location.origin);
         Ok(model)
     }
 }

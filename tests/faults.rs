@@ -3,11 +3,13 @@
 #![cfg(unix)]
 
 use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crate::convert::{contents, names};
-use crate::formats::raw::Raw;
+use crate::formats::raw::{Raw, text};
 use crate::support::{Run, Sandbox, binary, testdata};
 
 const PACK: [&str; 8] =
@@ -46,11 +48,16 @@ fn signal(child: &Child, name: &str) {
 
 /// Starts a conversion that has surveyed its source and waits, for as long as the lock is kept.
 fn start_held(sandbox: &Sandbox) -> (Child, File) {
+    hold(sandbox, || start(sandbox, &[]))
+}
+
+/// The same for any command that writes `m` to `out`, as BITCOS and TQ1_0.
+fn hold(sandbox: &Sandbox, start: impl FnOnce() -> Child) -> (Child, File) {
     let stage = sandbox.path("out/.m-TQ1_0.gguf.partial");
     fs::create_dir_all(&stage).unwrap();
     let lock = File::create(stage.join("lock")).unwrap();
     lock.lock().unwrap();
-    let mut child = start(sandbox, &[]);
+    let mut child = start();
     while !sandbox.path(STAGE).exists() {
         assert!(child.try_wait().unwrap().is_none(), "{:?}", finish(child));
         std::thread::sleep(Duration::from_millis(1));
@@ -126,6 +133,115 @@ fn a_source_that_is_cut_while_it_is_read_is_a_fault() {
     drop(lock);
     finish(child).exits(3).says("shrank");
     assert_eq!(names(&sandbox, "out"), [""; 0]);
+}
+
+/// Changes the last byte of a file where it lies, and sets its time back as `cp -p` would.
+fn rewrite(path: &Path) {
+    let modified = path.metadata().unwrap().modified().unwrap();
+    let mut content = fs::read(path).unwrap();
+    *content.last_mut().unwrap() ^= 1;
+    let mut file = File::options().write(true).open(path).unwrap();
+    file.write_all(&content).unwrap();
+    file.set_modified(modified).unwrap();
+}
+
+#[test]
+fn a_gguf_that_is_rewritten_while_it_is_read_is_a_fault() {
+    let sandbox = sandbox();
+    let (child, lock) = start_held(&sandbox);
+    rewrite(&sandbox.path("m.gguf"));
+    drop(lock);
+    finish(child).exits(3).says("`m.gguf`: it changed");
+    assert_eq!(names(&sandbox, "out"), [""; 0]);
+}
+
+/// Converts and verifies the checkpoint `m`, and calls `change` on its `file` midway.
+fn convert_despite(file: &str, change: fn(&Path)) -> (Run, Vec<String>) {
+    let sandbox = Sandbox::new();
+    let folder = sandbox.copy("llama3", "m");
+    let (child, lock) = hold(&sandbox, || {
+        let mut command = sandbox.command([&["convert", "m", "--verify"], &PACK[2..]].concat());
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    });
+    change(&folder.join(file));
+    drop(lock);
+    (finish(child), names(&sandbox, "out"))
+}
+
+#[test]
+fn a_change_to_any_file_of_a_checkpoint_is_a_fault() {
+    let replace = |path: &Path| {
+        fs::copy(path, path.with_extension("new")).unwrap();
+        fs::rename(path.with_extension("new"), path).unwrap();
+    };
+    for (file, change) in [
+        ("model.safetensors", rewrite as fn(&Path)),
+        ("model.safetensors", replace),
+        ("config.json", rewrite),
+        ("tokenizer.json", |path| fs::remove_file(path).unwrap()),
+        ("chat_template.jinja", |path| fs::write(path, "new").unwrap()),
+    ] {
+        let (run, outputs) = convert_despite(file, change);
+        run.exits(3).says(&format!("{file}`: it changed"));
+        assert_eq!(outputs, [""; 0]);
+    }
+}
+
+#[test]
+fn a_change_that_leaves_the_model_alone_is_no_fault() {
+    for (file, change) in [
+        ("optimizer.pt", (|path| fs::write(path, "state").unwrap()) as fn(&Path)),
+        ("report.json", |path| fs::write(path, "{}").unwrap()),
+        ("model.safetensors", |path| fs::hard_link(path, path.with_extension("kept")).unwrap()),
+    ] {
+        convert_despite(file, change).0.exits(0);
+    }
+}
+
+#[test]
+fn a_model_that_is_open_gives_no_weights_of_a_later_file() {
+    let sandbox = sandbox();
+    let source = tritpack::Source::new(sandbox.path("m.gguf"));
+    let context = tritpack::Context::default();
+    let model = tritpack::Weights::open(&source, &context).unwrap();
+    rewrite(&sandbox.path("m.gguf"));
+    let error = model.trits("blk.0.ffn_up.weight", &context).err().unwrap();
+    assert_eq!(error.code(), "source_changed");
+}
+
+#[test]
+fn more_parts_than_may_be_open_are_written_and_read() {
+    let sandbox = Sandbox::new();
+    let mut raw = Raw::default();
+    raw.set("general.architecture", text("other"));
+    for layer in 0..100 {
+        raw.add(&format!("blk.{layer}.ffn_up.weight"), &[256, 16], 35, vec![0x11; 16 * 66]);
+    }
+    raw.write(sandbox.path("m.gguf"));
+    let script = r#"set -e; ulimit -n 48; set -- --format tq2_0 --split-size 1 --threads 2
+        "$0" pack m.gguf "$@" --zstd --dry-run
+        "$0" pack m.gguf "$@" -o a.gguf.zst
+        "$0" pack a-00001-of-00100.gguf.zst "$@" -o b.gguf --verify
+        "$0" pack a-00001-of-00100.gguf.zst "$@" -o b.gguf
+        "$0" pack b-00001-of-00100.gguf --format tq2_0 --threads 2 -o c.gguf"#;
+    in_shell(&sandbox, Command::new("sh"), script).exits(0);
+    assert!(Raw::read(sandbox.path("c.gguf")).weights() == raw.weights());
+}
+
+#[test]
+fn a_usage_error_shows_control_characters_as_text() {
+    let sandbox = Sandbox::new();
+    let typed = "a\u{9b}2J\u{202e}\r\nerror: forged\u{1b}[0m";
+    let flag = format!("--{typed}");
+    for arguments in [
+        &[typed][..],
+        &["convert", "x", "--format", typed],
+        &["convert", "x", "--threads", typed],
+        &["convert", "x", &flag],
+    ] {
+        let run = sandbox.run(arguments).exits(2).says(r"a\u{9b}2J\u{202e}\r\nerror: forged");
+        assert!(!run.stderr.contains(['\u{9b}', '\u{202e}', '\r', '\u{1b}']), "{run:?}");
+    }
 }
 
 /// Runs `script` with the command as `$0` and the arguments of [`PACK`].

@@ -1,10 +1,13 @@
 //! `hf:` sources, against a Hub on loopback.
 #![cfg(feature = "hub")]
 
+mod cache;
 mod mock;
+mod transfers;
+mod variables;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::support::{Run, Sandbox, expected, testdata};
@@ -38,6 +41,11 @@ impl User {
         }
     }
 
+    /// A path in the repository's cache.
+    fn cached(&self, path: &str) -> PathBuf {
+        self.sandbox.path("home/hub/models--owner--model").join(path)
+    }
+
     fn inject(&self, request: &'static str, fault: Fault, times: usize) {
         self.hub.state().faults.insert(request, vec![fault; times].into());
     }
@@ -45,7 +53,9 @@ impl User {
     fn command(&self, arguments: &[&str]) -> Command {
         let mut command = self.sandbox.command(arguments);
         for (name, _) in std::env::vars_os() {
-            if ["HF_", "HUGGINGFACE_"].iter().any(|start| name.to_string_lossy().starts_with(start))
+            if ["HF_", "HUGGING", "TRANSFORMERS_", "XDG_CACHE_HOME"]
+                .iter()
+                .any(|start| name.to_string_lossy().starts_with(start))
             {
                 command.env_remove(name);
             }
@@ -71,7 +81,7 @@ impl User {
     fn downloads(&self) -> Vec<String> {
         let requests = std::mem::take(&mut self.hub.state().requests);
         let files = requests.iter().filter_map(|request| request.strip_prefix("GET "));
-        files.filter(|file| *file != "listing").map(String::from).collect()
+        files.filter(|file| !["listing", "redirect"].contains(file)).map(String::from).collect()
     }
 }
 
@@ -159,49 +169,31 @@ fn the_cache_serves_offline_and_when_the_hub_is_down() {
 }
 
 #[test]
-fn a_request_that_fails_once_is_tried_again() {
-    for (request, fault) in [
-        ("GET listing", Fault::Status(503)),
-        ("GET listing", Fault::Silence),
-        ("HEAD model.safetensors", Fault::Silence),
-        (WEIGHTS, Fault::Break),
-        (WEIGHTS, Fault::Stall),
-    ] {
-        let user = User::with_model("catq");
-        user.inject(request, fault, 1);
-        user.convert(SOURCE, &[("HF_HUB_DOWNLOAD_TIMEOUT", "1")]).exits(0);
-        assert!(user.hub.state().faults[request].is_empty());
-    }
+fn a_renamed_repository_and_a_name_that_a_url_must_escape_are_found() {
+    let user = User::new();
+    user.publish(Path::new(&testdata("catq")), "run #2/");
+    user.finds("hf:owner/old-name/run #2", "catq");
 }
 
 #[test]
-fn a_download_that_keeps_failing_is_a_fault_and_spoils_nothing() {
-    for fault in [Fault::Break, Fault::Stall, Fault::Status(403)] {
+fn the_weights_that_the_config_names_are_fetched_and_so_is_a_slow_tokenizer() {
+    let shard = r#"{"weight_map": {"model.norm.weight": "b.safetensors"}}"#;
+    for named in ["b.safetensors", "b.safetensors.index.json"] {
         let user = User::with_model("catq");
-        user.inject(WEIGHTS, fault, 100);
-        let run = user.convert(SOURCE, &[("HF_HUB_DOWNLOAD_TIMEOUT", "1")]);
-        run.exits(3).says("cannot download `model.safetensors`");
-        assert!(!user.sandbox.path("out.gguf").exists());
-        user.convert(SOURCE, &[("HF_HUB_OFFLINE", "1")]).refuses("not in the cache");
-
-        user.hub.state().faults.clear();
-        user.finds(SOURCE, "catq");
-        let blobs = user.sandbox.path("home/hub/models--owner--model/blobs").read_dir().unwrap();
-        assert_eq!(blobs.count(), user.hub.state().files.len(), "litter in the cache");
+        let mut state = user.hub.state();
+        let files = &mut state.files;
+        let mut config: serde_json::Value = serde_json::from_slice(&files["config.json"]).unwrap();
+        config["transformers_weights"] = named.into();
+        files.insert("config.json".into(), config.to_string().into());
+        let weights = files["model.safetensors"].clone();
+        files.insert("b.safetensors".into(), weights);
+        files.insert("b.safetensors.index.json".into(), shard.into());
+        files.insert("vocab.json".into(), "{}".into());
+        files.insert("merges.txt".into(), "".into());
+        drop(state);
+        user.convert(SOURCE, &[]);
+        let has = |file| user.cached("snapshots").join(COMMIT).join(file).exists();
+        assert!([named, "b.safetensors", "vocab.json", "merges.txt"].map(has) == [true; 4]);
+        assert!(!has("model.safetensors"));
     }
-}
-
-#[cfg(unix)]
-#[test]
-fn ctrl_c_stops_a_stalled_download() {
-    let user = User::with_model("catq");
-    user.inject(WEIGHTS, Fault::Stall, 1);
-    let mut command = user.command(&["convert", SOURCE]);
-    let mut child = command.stderr(std::process::Stdio::null()).spawn().unwrap();
-    while !user.hub.state().faults[WEIGHTS].is_empty() && child.try_wait().unwrap().is_none() {
-        std::thread::sleep(std::time::Duration::from_millis(10));
-    }
-    Command::new("sh").args(["-c", "kill -INT $0", &child.id().to_string()]).status().unwrap();
-    assert_eq!(child.wait().unwrap().code(), Some(130));
-    user.finds(SOURCE, "catq");
 }

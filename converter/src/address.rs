@@ -29,6 +29,12 @@ impl Address {
         }))
     }
 
+    /// `owner/name`.
+    #[cfg(feature = "hub")]
+    pub(crate) fn id(&self) -> String {
+        format!("{}/{}", self.owner, self.name)
+    }
+
     fn from_id(id: &str) -> Option<Self> {
         let (owner, rest) = id.split_once('/')?;
         let (repository, _) = rest.split_once('/').unwrap_or((rest, ""));
@@ -58,16 +64,22 @@ impl Address {
         let parts: Vec<String> = parts.collect::<Option<_>>()?;
         let (revision, path) = parts.split_at_checked(if parts[0] == "refs" { 3 } else { 1 })?;
         let (revision, path) = (revision.join("/"), path.join("/"));
-        let is_word = |word: &str| {
-            is_relative(word)
-                && word.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
-        };
         (is_word(owner)
             && is_word(name)
             && is_relative(&revision)
             && (path.is_empty() || is_relative(&path)))
         .then(|| Self { owner: owner.into(), name: name.into(), revision, path })
     }
+}
+
+#[cfg(feature = "hub")]
+pub(crate) fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+/// Whether `word` can name an owner or a repository, and so a file too.
+pub(crate) fn is_word(word: &str) -> bool {
+    is_relative(word) && word.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
 }
 
 /// Whether `path` stays inside the folder that it is joined to, on every platform.

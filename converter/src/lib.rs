@@ -11,13 +11,18 @@ mod address;
 mod checkpoint;
 mod classes;
 mod container;
+mod files;
 mod graph;
 #[cfg(feature = "hub")]
 mod hub;
 mod json;
+mod locate;
 mod location;
 mod storage;
 mod tokenizer;
+mod watch;
 
 pub use checkpoint::open;
-pub use location::{Location, locate};
+pub use locate::locate;
+pub use location::Location;
+pub use watch::Watch;

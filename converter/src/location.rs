@@ -1,14 +1,12 @@
-//! What a SOURCE on the command line names.
+//! A model's place on this machine, and the name that it gets from there.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use tritpack_ternary::{Error, Progress, Result};
+use tritpack_ternary::{Error, Result, Warning};
 
-use crate::address::Address;
-#[cfg(feature = "hub")]
-use crate::hub::download;
+use crate::files::{gguf_stem, has_gguf_name};
 
 /// A source that is on this machine.
 #[derive(Clone, Debug)]
@@ -21,24 +19,12 @@ pub struct Location {
     pub name: String,
     /// The Hub id and commit, or the folder's or file's name.
     pub origin: String,
-}
-
-/// Finds `source`. Only `hf:` and an address on the Hub download: a mistyped path never does.
-pub fn locate(source: &Path, progress: &Progress) -> Result<Location> {
-    match source.to_str().and_then(Address::parse) {
-        Some(address) if !source.exists() => Location::of(&download(&address?, progress)?),
-        _ => Location::of(source),
-    }
-}
-
-#[cfg(not(feature = "hub"))]
-fn download(_: &Address, _: &Progress) -> Result<PathBuf> {
-    let hint = "download the model with `hf download`, or build with the `hub` feature";
-    Err(Error::refused("hub_disabled", "this build of tritpack has no network code", hint))
+    /// What finding it turned up.
+    pub warnings: Vec<Warning>,
 }
 
 impl Location {
-    fn of(path: &Path) -> Result<Self> {
+    pub(crate) fn of(path: &Path) -> Result<Self> {
         let unreadable = |cause| Error::io("open", path, &cause);
         let metadata = path.metadata().map_err(|cause| match unreadable(cause) {
             error if error.code() == "not_found" => {
@@ -51,8 +37,13 @@ impl Location {
             return Err(Error::refused("invalid_path", message, "save it as a file").in_file(path));
         }
         let is_gguf = metadata.is_file() && is_gguf(path).map_err(unreadable)?;
-        let mut location =
-            Self { path: path.into(), is_gguf, name: String::new(), origin: String::new() };
+        let mut location = Self {
+            path: path.into(),
+            is_gguf,
+            name: String::new(),
+            origin: String::new(),
+            warnings: Vec::new(),
+        };
         let folder = location.folder_and_file().0.canonicalize().map_err(unreadable)?;
         (location.name, location.origin) = match (is_gguf, snapshot(&folder)) {
             (false, Some((id, commit))) => (file_name(Path::new(&id)), format!("{id}@{commit}")),
@@ -86,21 +77,6 @@ fn is_gguf(path: &Path) -> std::io::Result<bool> {
     let mut magic = Vec::new();
     File::open(path)?.take(4).read_to_end(&mut magic)?;
     Ok(has_gguf_name(&file_name(path)) || matches!(&magic[..], b"GGUF" | b"\x28\xb5\x2f\xfd"))
-}
-
-pub(crate) fn has_gguf_name(file: &str) -> bool {
-    let file = file.to_ascii_lowercase();
-    file.ends_with(".gguf") || file.ends_with(".zst")
-}
-
-/// A GGUF's name without its extensions and the `-00001-of-00003` of a split's part.
-pub(crate) fn gguf_stem(file: &str) -> &str {
-    let stem = file.trim_end_matches(".zst").trim_end_matches(".gguf");
-    let is_number = |digits: &str| digits.len() == 5 && digits.parse::<u32>().is_ok();
-    match stem.rsplitn(4, '-').collect::<Vec<_>>()[..] {
-        [count, "of", number, stem] if is_number(count) && is_number(number) => stem,
-        _ => stem,
-    }
 }
 
 /// The repository and commit of a folder in the Hub's cache, `models--OWNER--NAME/snapshots/COMMIT`.

@@ -40,6 +40,18 @@ pub(crate) fn whole(part: &Path, index: usize, count: usize) -> Option<PathBuf> 
     Some(part.with_file_name([stem, extension].concat()))
 }
 
+/// The index and count under which [`part`] gives the file name `name` for `whole`, if any do.
+pub(crate) fn place(whole: &Path, name: &str) -> Option<(usize, usize)> {
+    if name == file_name(whole) {
+        return Some((0, 1));
+    }
+    let (start, count) = stem(name).rsplit_once("-of-")?;
+    let (_, number) = start.rsplit_once('-')?;
+    let index = number.parse::<usize>().ok()?.checked_sub(1)?;
+    let count = count.parse().ok()?;
+    (index < count && file_name(&part(whole, index, count)) == name).then_some((index, count))
+}
+
 /// What the model in a file is called, so that repacking does not pile up formats in its name.
 pub(crate) fn model(whole: &Path) -> String {
     let name = file_name(whole);
@@ -58,6 +70,11 @@ mod tests {
         let name = Path::new("out/é.v2-tq1_0.gguf.zst");
         assert_eq!(part(name, 1, 3), Path::new("out/é.v2-tq1_0-00002-of-00003.gguf.zst"));
         assert_eq!(whole(&part(name, 1, 3), 1, 3).unwrap(), name);
+        assert_eq!(place(name, "é.v2-tq1_0-00002-of-00003.gguf.zst"), Some((1, 3)));
+        for other in ["é.v2-tq1_0-00002-of-00003.gguf", "é.v2-tq1_0-2-of-3.gguf.zst", "é.gguf.zst"]
+        {
+            assert_eq!(place(name, other), None);
+        }
         assert_eq!(model(name), "é.v2");
     }
 }

@@ -17,6 +17,7 @@ use std::ffi::OsString;
 use std::num::NonZeroUsize;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use tritpack_ternary::text::printable;
 
 use self::console::{Console, Outcome};
 use crate::{Context, Error, Progress, Result};
@@ -103,7 +104,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments: Vec<OsString> = ["tritpack".into()].into_iter().chain(arguments).collect();
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
-        Err(error) => return refuse_usage(&error, arguments.iter().any(|a| a == "--json")),
+        Err(error) => return refuse_usage(error, &arguments),
     };
     let progress = Progress::default();
     cancel_on_signal(progress.clone());
@@ -121,12 +122,16 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     launch::finish(&context.ranks, &console, outcome)
 }
 
-fn refuse_usage(error: &clap::Error, json: bool) -> u8 {
-    if json && error.use_stderr() {
+fn refuse_usage(error: clap::Error, arguments: &[OsString]) -> u8 {
+    if arguments.iter().any(|argument| argument == "--json") && error.use_stderr() {
         let text = error.to_string();
         let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
         return Console::new(true, true).finish(Err(Error::usage(cause, "see `tritpack --help`")));
     }
+    // clap quotes arguments as they are, among its own colours and line breaks. So it is asked
+    // again, about arguments that a terminal only shows.
+    let shown = arguments.iter().map(|argument| printable(&argument.to_string_lossy()));
+    let error = Cli::try_parse_from(shown).err().unwrap_or(error);
     // With the terminal gone there is no one left to tell.
     let _ = error.print();
     error.exit_code() as u8

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashSet};
 
 pub use options::{ConvertOptions, Embeddings};
 pub use report::{Conversion, Detected, Output};
+use tritpack_converter::Watch;
 use tritpack_packer::{Destination, Plan};
 use tritpack_ternary::{Change, Model, Survey, text};
 
@@ -31,13 +32,13 @@ use crate::{
 pub fn convert(source: &Source, options: &ConvertOptions, context: &Context) -> Result<Conversion> {
     options.check()?;
     context.install(|| {
-        let model = source.open_intact(&context.progress)?;
+        let (model, watch) = source.open_intact(&context.progress)?;
         let understood = model.architecture().and(model.vocabulary());
         understood.map_err(|error| match model.metadata {
             Some(_) => error.with_hint("`tritpack pack` repacks a GGUF without understanding it"),
             None => error,
         })?;
-        write(source, &model, options, context)
+        write(source, &watch, &model, options, context)
     })
 }
 
@@ -57,7 +58,7 @@ pub fn convert(source: &Source, options: &ConvertOptions, context: &Context) -> 
 pub fn pack(source: &Source, options: &ConvertOptions, context: &Context) -> Result<Conversion> {
     options.check()?;
     context.install(|| {
-        let mut model = source.open_intact(&context.progress)?;
+        let (mut model, watch) = source.open_intact(&context.progress)?;
         if model.metadata.is_none() {
             let message = format!("`{}` is a checkpoint, not a GGUF", source.path().display());
             return Err(Error::refused("not_gguf", message, "use `tritpack convert`"));
@@ -66,12 +67,13 @@ pub fn pack(source: &Source, options: &ConvertOptions, context: &Context) -> Res
             let message = format!("tritpack can repack this file, but not run it: {error}");
             model.warnings.push(Warning::new("not_understood", message));
         }
-        write(source, &model, options, context)
+        write(source, &watch, &model, options, context)
     })
 }
 
 fn write(
     source: &Source,
+    watch: &Watch,
     opened: &Model,
     options: &ConvertOptions,
     context: &Context,
@@ -119,14 +121,16 @@ fn write(
     }
     let staged = tritpack_packer::write(&outputs, progress)?;
     report.warnings.extend(model.tensors.iter().filter_map(|tensor| tensor.underflow()));
+    let source = &source.pinned(watch);
     for ((plan, destination), staged) in outputs.iter().zip(&staged) {
         let mut output = Output::new(plan, destination, staged.bytes()?, &report.source);
         let verify = || crate::verify::staged(staged.path(), source, &options.decoding, context);
-        output.verification = options.verify.then(verify).transpose()?;
+        output.verification = watch.excuse(options.verify.then(verify).transpose())?;
         report.outputs.push(output);
     }
+    watch.check()?;
     if report.passed() {
-        tritpack_packer::publish(staged, progress)?;
+        report.warnings.extend(tritpack_packer::publish(staged, progress)?);
     }
     Ok(report)
 }

@@ -124,6 +124,10 @@ impl Error {
             StorageFull | QuotaExceeded | FileTooLarge => {
                 Self::fault("disk_full", message, "free some space, or write elsewhere with -o")
             }
+            // This is EMFILE on every Unix, for which `ErrorKind` has no name.
+            _ if cfg!(unix) && cause.raw_os_error() == Some(24) => {
+                Self::fault("io", message, "raise the limit on open files with `ulimit -n`")
+            }
             _ => Self::fault("io", message, "check the disk, then try again"),
         }
     }

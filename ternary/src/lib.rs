@@ -13,6 +13,7 @@ pub mod views;
 
 mod architecture;
 mod band;
+mod descriptor;
 mod encoding;
 mod error;
 mod metadata;
@@ -23,6 +24,7 @@ mod provenance;
 mod quants;
 mod role;
 mod seams;
+mod stamp;
 mod storage;
 mod survey;
 mod tensor;
@@ -34,6 +36,7 @@ pub use architecture::{
     Routing, Slot, TensorId, Windows,
 };
 pub use band::{Band, Blemishes, Run};
+pub use descriptor::Descriptor;
 pub use encoding::{Encoding, Float};
 pub use error::{Error, ErrorKind, Result, Warning};
 pub use metadata::{FromValue, Metadata, Value};
@@ -43,6 +46,7 @@ pub use progress::Progress;
 pub use provenance::{Activations, Change, Provenance, Span};
 pub use role::Role;
 pub use seams::Seams;
+pub use stamp::Stamp;
 pub use storage::{Extent, InputFile, ReadAt};
 pub use survey::{Counts, Grid, Scales, Survey};
 pub use tensor::{Cost, Data, Dense, DenseRows, Shape, Tensor, Ternary, TritRows, bands};

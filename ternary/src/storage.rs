@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::{Error, Result, text};
+use crate::{Descriptor, Error, Result, Stamp, text};
 
 /// Something that holds bytes at offsets.
 pub trait ReadAt: Send + Sync {
@@ -31,21 +31,21 @@ impl ReadAt for Vec<u8> {
     }
 }
 
-/// An open file that names itself in its errors.
+/// A file that names itself in its errors, and gives only the content that it was opened with.
 #[derive(Debug)]
 pub struct InputFile {
-    file: File,
+    file: Descriptor,
     path: PathBuf,
-    size: u64,
+    stamp: Stamp,
 }
 
 impl InputFile {
     /// Opens a file that should hold weights, and refuses the usual impostors.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = File::open(path).map_err(|cause| Error::io("open", path, &cause))?;
-        let file = Self::new(file, path)?;
+        let file = Descriptor::open(path, File::options().read(true));
+        let file = Self::of(file.map_err(|cause| Error::io("open", path, &cause))?, path)?;
         let mut start = [0; 64];
-        let start = &mut start[..file.size.min(64) as usize];
+        let start = &mut start[..file.size().min(64) as usize];
         file.read_at(0, start)?;
         text::refuse_placeholder(start).map_err(|e| e.in_file(path))?;
         Ok(file)
@@ -53,24 +53,38 @@ impl InputFile {
 
     /// Takes over `file`, which errors will call `path`.
     pub fn new(file: File, path: &Path) -> Result<Self> {
-        let size = file.metadata().map_err(|cause| Error::io("read", path, &cause))?.len();
-        Ok(Self { file, path: path.to_owned(), size })
+        Self::of(Descriptor::keep(file), path)
+    }
+
+    fn of(file: Descriptor, path: &Path) -> Result<Self> {
+        let metadata = file.with(File::metadata).map_err(|e| Error::io("read", path, &e))?;
+        Ok(Self { file, path: path.to_owned(), stamp: Stamp::of(&metadata) })
     }
 }
 
 impl ReadAt for InputFile {
     fn size(&self) -> u64 {
-        self.size
+        self.stamp.size
     }
 
     fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        positioned_io::ReadAt::read_exact_at(&self.file, offset, out).map_err(|cause| {
-            if cause.kind() != io::ErrorKind::UnexpectedEof {
-                return Error::io("read", &self.path, &cause);
-            }
-            let hint = "let whatever writes the file finish, then try again";
-            Error::fault("source_changed", "it shrank while it was read", hint).in_file(&self.path)
-        })
+        // A write moves the file's times before it moves any bytes. So if they are the same after
+        // the read, the bytes are still the old ones.
+        let outcome = self.file.with(|file| {
+            positioned_io::ReadAt::read_exact_at(file, offset, out)?;
+            file.metadata()
+        });
+        let shrank = || Stamp::fault("it shrank while it was read", &self.path);
+        match outcome {
+            Ok(metadata) if self.stamp.has_content_of(&Stamp::of(&metadata)) => Ok(()),
+            Ok(metadata) if metadata.len() < self.size() => Err(shrank()),
+            Ok(_) => Err(Stamp::changed(&self.path)),
+            Err(cause) => Err(match cause.kind() {
+                io::ErrorKind::NotFound => Stamp::changed(&self.path),
+                io::ErrorKind::UnexpectedEof => shrank(),
+                _ => Error::io("read", &self.path, &cause),
+            }),
+        }
     }
 }
 

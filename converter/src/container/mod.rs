@@ -150,7 +150,7 @@ pub(crate) fn no_weights() -> Error {
     Error::refused("missing_weights", message, hint)
 }
 
-fn holds_weights(file: &Path) -> bool {
+pub(crate) fn holds_weights(file: &Path) -> bool {
     file.extension()
         .is_some_and(|end| ["safetensors", "bin", "pt", "pth"].iter().any(|e| end == *e))
 }

@@ -1,236 +1,318 @@
-//! Requests that time out, can be cancelled and are tried again.
+//! The requests: what a revision holds, what a file is, and its content.
 //!
-//! hf-hub's own time-outs do not cover every request, and it does not retry a body that breaks off.
-//! So each call runs as a future, which is dropped once it has shown no sign of life for too long.
+//! hf-hub gives the addresses and the signed-in connection. Its own `download` is not used, because
+//! that neither times out nor checks what it puts into the cache.
 
 use std::collections::BTreeSet;
-use std::path::Path;
-use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
-use std::{fs, iter};
+use std::time::Duration;
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError, HFRepository, HFResult, RepoTypeModel};
+use hf_hub::api::RepoInfo;
+use hf_hub::api::tokio::{Api, ApiBuilder, ApiRepo};
+use hf_hub::{Repo, RepoType};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, RANGE};
+use reqwest::{RequestBuilder, Response, StatusCode, Url, redirect};
 use tokio::runtime::{Builder, Runtime};
-use tritpack_ternary::{Error, ErrorKind, Progress, Result};
+use tritpack_ternary::{Error, Progress, Result};
 
-use crate::address::{Address, is_relative};
+use super::blob::{Description, Partial};
+use super::cache::Cache;
+use super::environment;
+use super::patience::{Setback, requested_wait, with_retries, within};
+use crate::address::{Address, is_commit, is_relative, is_word};
 
 pub(super) const UNREACHABLE: &str = "hub_unreachable";
-const BROKEN: &str = "download_failed";
-
-const ATTEMPTS: u32 = 3;
-/// The silence that ends an attempt, unless `HF_HUB_DOWNLOAD_TIMEOUT` gives other seconds.
-const TIMEOUT: Duration = Duration::from_secs(15);
-/// How often cancellation and the time-out are checked.
-const TICK: Duration = Duration::from_millis(50);
+/// As many as browsers and reqwest follow. A renamed repository takes two.
+const MAX_REDIRECTS: usize = 10;
+/// What a path in a URL cannot hold as it is.
+const ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 pub(super) struct Client<'a> {
-    repository: HFRepository<RepoTypeModel>,
-    revision: &'a str,
-    endpoint: String,
-    timeout: Duration,
+    address: &'a Address,
     progress: &'a Progress,
+    endpoint: String,
+    api: Api,
+    /// A client that does not follow redirects, since a large file's checksum is on the redirect.
+    prober: reqwest::Client,
+    credentials: HeaderMap,
     /// Always there, until it is dropped.
     runtime: Option<Runtime>,
 }
 
 impl Drop for Client<'_> {
     fn drop(&mut self) {
-        // A plain drop would wait for a name lookup or a file lock that we have given up on.
+        // A plain drop would wait for a name lookup that we have given up on.
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }
 
 impl<'a> Client<'a> {
     pub(super) fn new(address: &'a Address, progress: &'a Progress) -> Result<Self> {
-        let client = HFClient::builder().retry_max_attempts(2).build().map_err(|cause| {
-            Error::usage(format!("cannot set up a connection: {cause}"), "check HF_ENDPOINT")
-        })?;
+        let unusable = |cause: &dyn std::error::Error| {
+            let message = format!("cannot set up a connection: {cause}");
+            Error::usage(message, "check HF_ENDPOINT, HF_TOKEN and the proxy settings")
+        };
+        let endpoint = environment::endpoint();
+        Url::parse(&endpoint).map_err(|cause| unusable(&cause))?;
+        let token = environment::token()?;
+        let mut credentials = HeaderMap::new();
+        if let Some(token) = &token {
+            let bearer = HeaderValue::try_from(format!("Bearer {token}"));
+            credentials.insert(AUTHORIZATION, bearer.map_err(|cause| unusable(&cause))?);
+        }
+        let api = ApiBuilder::from_cache(hf_hub::Cache::new(environment::cache()))
+            .with_endpoint(endpoint.clone())
+            .with_token(token)
+            .build()
+            .map_err(|cause| unusable(&cause))?;
+        let prober = reqwest::Client::builder()
+            .user_agent(concat!("tritpack/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
+            .build()
+            .map_err(|cause| unusable(&cause))?;
         let runtime = Builder::new_current_thread().enable_all().build();
         let runtime =
             runtime.map_err(|cause| Error::fault("io", cause.to_string(), "try again"))?;
-        let seconds = std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|s| s.parse().ok());
-        Ok(Self {
-            repository: client.model(&address.owner, &address.name),
-            revision: &address.revision,
-            endpoint: client.endpoint().to_owned(),
-            timeout: seconds.and_then(|s| Duration::try_from_secs_f64(s).ok()).unwrap_or(TIMEOUT),
-            progress,
-            runtime: Some(runtime),
-        })
+        Ok(Self { address, progress, endpoint, api, prober, credentials, runtime: Some(runtime) })
     }
 
     /// The revision's commit, and the files in it.
     pub(super) fn list(&self) -> Result<(String, BTreeSet<String>)> {
-        self.progress.begin("asking the Hub", 1);
-        let info = self.with_retries(|| {
-            let request = self.repository.info().revision(self.revision).send();
-            self.run(None, &Transfer::new(self.progress), request)
+        let info: RepoInfo = with_retries(self.progress, || {
+            self.progress.begin("asking the Hub", 1);
+            let limit = environment::metadata_timeout();
+            let request = self.repository(&self.address.revision).info_request();
+            let response = self.send(None, limit, request)?;
+            if !response.status().is_success() {
+                return Err(self.explain(None, &response));
+            }
+            Ok(self.wait(None, limit, response.json())?)
         })?;
-        let commit = info.sha.filter(|commit| super::is_commit(commit));
-        let commit = commit.ok_or_else(|| self.failed(None, "its answer names no commit"))?;
-        let files = info.siblings.into_iter().flatten().map(|file| file.rfilename);
-        Ok((commit, files.filter(|file| is_relative(file)).collect()))
+        if !is_commit(&info.sha) {
+            return Err(self.failed(None, "its answer names no commit"));
+        }
+        let files = info.siblings.into_iter().map(|file| file.rfilename);
+        Ok((info.sha, files.filter(|file| is_relative(file)).collect()))
     }
 
     /// Brings `file` into the cache, unless it is there.
-    pub(super) fn fetch(&self, commit: &str, file: &str) -> Result<()> {
-        self.with_retries(|| {
-            self.progress.begin(format!("downloading {file}"), 1);
-            let transfer = Arc::new(Transfer::new(self.progress));
-            let request = self.repository.download_file().filename(file).revision(commit);
-            let path =
-                self.run(Some(file), &transfer, request.progress(transfer.clone()).send())?;
-            self.check_size(file, &path, transfer.state().size)
-        })
-    }
-
-    /// hf-hub stores whatever body it gets, an error page too, and would then trust it for good.
-    fn check_size(&self, file: &str, path: &Path, announced: u64) -> Result<()> {
-        let unusable = |cause| Error::io("check", path, &cause);
-        let size = path.metadata().map_err(unusable)?.len();
-        if announced == 0 || announced == size {
+    pub(super) fn fetch(&self, cache: &Cache, commit: &str, file: &str) -> Result<()> {
+        let pointer = cache.snapshot(commit).join(file);
+        if pointer.exists() {
             return Ok(());
         }
-        let blob = path.canonicalize().map_err(unusable)?;
-        fs::remove_file(path).map_err(unusable)?;
-        // Where there are no links, the file was the only copy that we can find.
-        fs::remove_file(blob).ok();
-        Err(self.failed(Some(file), &format!("{size} bytes came instead of {announced}")))
-    }
-
-    fn with_retries<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
-        let mut failures = 0;
-        loop {
-            match attempt() {
-                // Another process is downloading the same file, which is worth waiting for.
-                Err(error) if error.code() == "cache_locked" => {}
-                Err(error) if error.kind() == ErrorKind::Fault && failures + 1 < ATTEMPTS => {
-                    failures += 1;
-                    for _ in 0..5 << failures {
-                        std::thread::sleep(TICK);
-                        self.progress.advance(0)?;
-                    }
-                }
-                outcome => return outcome,
-            }
+        let url = self.repository(commit).url(&escape(file));
+        let description = with_retries(self.progress, || self.describe(&url, file))?;
+        let _lock = cache.lock(&description.etag, self.progress)?;
+        if pointer.exists() {
+            return Ok(());
         }
+        let blob = cache.blob(&description.etag);
+        // Other clients do not check what they store.
+        if !blob.exists() || description.mismatch(&blob, self.progress)?.is_some() {
+            let mut furthest = 0;
+            #[cfg(feature = "xet")]
+            let mut xet_hash = description.xet_hash.clone().filter(|_| environment::allows_xet());
+            with_retries(self.progress, || {
+                let mut partial = Partial::open(&blob, &description)?;
+                // Xet has the first attempt alone, since many firewalls let only HTTP's hosts pass.
+                #[cfg(feature = "xet")]
+                if let Some(hash) = xet_hash.take() {
+                    self.receive_over_xet(commit, file, hash, &mut partial)?;
+                }
+                self.receive(&url, file, &mut partial).map_err(|setback| {
+                    let gained = partial.size > furthest;
+                    furthest = furthest.max(partial.size);
+                    Setback { gained, ..setback }
+                })?;
+                let mismatch = partial.finish(&blob, self.progress)?;
+                mismatch.map_or(Ok(()), |cause| Err(self.failed(Some(file), &cause).into()))
+            })?;
+        }
+        cache.link(commit, file, &description.etag)
     }
 
-    /// Runs a request for `file`, or for the listing.
-    fn run<T>(
+    fn repository(&self, revision: &str) -> ApiRepo {
+        self.api.repo(Repo::with_revision(self.address.id(), RepoType::Model, escape(revision)))
+    }
+
+    /// Asks what `file` is, and follows redirects only as long as they stay on the Hub.
+    fn describe(&self, url: &str, file: &str) -> Result<Description, Setback> {
+        self.progress.begin(format!("asking for {file}"), 1);
+        let malformed = |cause: &str| self.failed(Some(file), cause);
+        let mut url = Url::parse(url).map_err(|cause| malformed(&cause.to_string()))?;
+        for _ in 0..MAX_REDIRECTS {
+            let request = self.prober.head(url.clone()).headers(self.credentials.clone());
+            let request = request.header(ACCEPT_ENCODING, "identity");
+            let response = self.send(Some(file), environment::metadata_timeout(), request)?;
+            let redirects = response.status().is_redirection();
+            if !redirects && !response.status().is_success() {
+                return Err(self.explain(Some(file), &response));
+            }
+            let header = |name| text(&response, name);
+            if redirects
+                && header("x-linked-etag").is_none()
+                && let Some(Ok(next)) = header(LOCATION.as_str()).map(|target| url.join(target))
+                && (next.origin() == url.origin() || is_on_the_hub(&next))
+            {
+                url = next;
+                continue;
+            }
+            let etag = header("x-linked-etag").or(header("etag"));
+            let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+            // It becomes the name of a file.
+            let etag = etag.filter(|etag| is_word(etag));
+            let size = header("x-linked-size").or(header("content-length").filter(|_| !redirects));
+            return Ok(Description {
+                etag: etag.ok_or_else(|| malformed("the answer has no usable ETag"))?.to_owned(),
+                size: size.and_then(|size| size.parse().ok()),
+                xet_hash: header("x-xet-hash").map(str::to_owned),
+            });
+        }
+        Err(malformed("too many redirects").into())
+    }
+
+    /// Fetches whatever `partial` lacks.
+    fn receive(&self, url: &str, file: &str, partial: &mut Partial) -> Result<(), Setback> {
+        let whole = partial.description.size;
+        if whole == Some(partial.size) {
+            return Ok(());
+        }
+        self.progress.begin(format!("downloading {file}"), whole.unwrap_or_default());
+        let mut request = self.api.client().get(url);
+        if partial.size > 0 {
+            request = request.header(RANGE, format!("bytes={}-", partial.size));
+        }
+        let limit = environment::download_timeout();
+        let mut response = self.send(Some(file), limit, request)?;
+        match response.status() {
+            StatusCode::PARTIAL_CONTENT => self.progress.advance(partial.size)?,
+            // A server that does not know ranges sends everything.
+            StatusCode::OK => partial.restart()?,
+            StatusCode::RANGE_NOT_SATISFIABLE => {
+                partial.restart()?;
+                return Err(self.bad_status(Some(file), &response));
+            }
+            // The Hub has just granted the file, so even a refusal is its storage's fault.
+            _ => return Err(self.bad_status(Some(file), &response)),
+        }
+        while !partial.overflows()
+            && let Some(bytes) = self.wait(Some(file), limit, response.chunk())?
+        {
+            partial.append(&bytes)?;
+            self.progress.advance(bytes.len() as u64)?;
+        }
+        Ok(())
+    }
+
+    /// Fetches whatever `partial` lacks, from Xet's storage.
+    #[cfg(feature = "xet")]
+    fn receive_over_xet(
+        &self,
+        commit: &str,
+        file: &str,
+        hash: String,
+        partial: &mut Partial,
+    ) -> Result<()> {
+        use xet::xet_session::{XetFileInfo, XetSessionBuilder};
+
+        let Some(whole) = partial.description.size.filter(|&whole| whole > partial.size) else {
+            return Ok(());
+        };
+        self.progress.begin(format!("downloading {file}"), whole);
+        self.progress.advance(partial.size)?;
+        let limit = environment::download_timeout();
+        // Built outside our runtime, the session gets threads of its own to decompress on.
+        let session = XetSessionBuilder::new().build();
+        let session = session.map_err(|cause| self.failed(Some(file), &cause.to_string()))?;
+        let grant =
+            format!("{}/api/models/{}/xet-read-token/{commit}", self.endpoint, self.address.id());
+        let mut stream = self.wait(Some(file), limit, async {
+            let group = session.new_download_stream_group()?;
+            let group = group.with_token_refresh_url(grant, self.credentials.clone());
+            let content = XetFileInfo::new(hash, whole);
+            group.build().await?.download_stream(content, Some(partial.size..whole)).await
+        })?;
+        while let Some(bytes) = self.wait(Some(file), limit, stream.next())? {
+            partial.append(&bytes)?;
+            self.progress.advance(bytes.len() as u64)?;
+        }
+        Ok(())
+    }
+
+    fn send(&self, file: Option<&str>, limit: Duration, ask: RequestBuilder) -> Result<Response> {
+        // reqwest sets its timers as soon as `send` is called, which needs the runtime.
+        self.wait(file, limit, async { ask.send().await })
+    }
+
+    /// Runs one step of the request for `file`, or for the listing.
+    fn wait<T, E: std::error::Error>(
         &self,
         file: Option<&str>,
-        transfer: &Transfer,
-        request: impl Future<Output = HFResult<T>>,
+        limit: Duration,
+        step: impl Future<Output = Result<T, E>>,
     ) -> Result<T> {
-        self.runtime.as_ref().expect("only `drop` takes it").block_on(async {
-            let mut request = pin!(request);
-            loop {
-                if let Ok(outcome) = tokio::time::timeout(TICK, &mut request).await {
-                    return outcome.map_err(|cause| self.explain(file, cause));
-                }
-                self.progress.advance(0)?;
-                if transfer.state().heard.elapsed() > self.timeout {
-                    let cause = format!("timed out after {:?} of silence", self.timeout);
-                    return Err(self.failed(file, &cause));
-                }
-            }
-        })
+        let runtime = self.runtime.as_ref().expect("only `drop` takes it");
+        runtime.block_on(within(limit, self.progress, |cause| self.failed(file, cause), step))
     }
 
     fn failed(&self, file: Option<&str>, cause: &str) -> Error {
         let hint = "check the network and HF_ENDPOINT, then run the command again";
-        match file {
-            Some(file) => Error::fault(BROKEN, format!("cannot download `{file}`: {cause}"), hint),
-            None => {
-                Error::fault(UNREACHABLE, format!("cannot reach {}: {cause}", self.endpoint), hint)
-            }
-        }
+        let (code, message) = match file {
+            Some(file) => ("download_failed", format!("cannot download `{file}`: {cause}")),
+            None => (UNREACHABLE, format!("cannot reach {}: {cause}", self.endpoint)),
+        };
+        Error::fault(code, message, hint)
     }
 
-    fn explain(&self, file: Option<&str>, cause: HFError) -> Error {
+    fn bad_status(&self, file: Option<&str>, response: &Response) -> Setback {
+        let status = response.status();
+        let wait = requested_wait(status, response.headers());
+        let advice = wait.map(|wait| format!(", and to come back in {} s", wait.as_secs()));
+        let cause = format!("the answer is {status}{}", advice.unwrap_or_default());
+        let mut error = self.failed(file, &cause);
+        if status == StatusCode::TOO_MANY_REQUESTS {
+            error = error.with_hint("try again later; with HF_TOKEN set, the Hub allows more");
+        }
+        Setback { error, wait, gained: false }
+    }
+
+    /// What it means that the Hub does not answer a question.
+    fn explain(&self, file: Option<&str>, response: &Response) -> Setback {
         let gated = || {
             let hint = "accept its terms on its page, and set HF_TOKEN to a token of that account";
             Error::refused("hub_gated", "the repository is gated", hint)
         };
-        let missing = |what: String| {
+        let missing = |what: &str| {
             let hint = "check the spelling; a private repository needs a valid HF_TOKEN";
             Error::refused("hub_not_found", format!("{what} was not found on the Hub"), hint)
         };
-        match cause {
-            HFError::Forbidden { .. } => gated(),
-            // To someone who is not logged in, the Hub says this of a missing repository too.
-            HFError::AuthRequired { context } => {
-                let is_gated = file.is_some() || context.error_code.as_deref() == Some("GatedRepo");
-                if is_gated { gated() } else { missing("the repository".into()) }
+        let error = match (response.status(), text(response, "x-error-code"), file) {
+            (StatusCode::FORBIDDEN, ..)
+            | (StatusCode::UNAUTHORIZED, Some("GatedRepo"), _)
+            | (StatusCode::UNAUTHORIZED, _, Some(_)) => gated(),
+            (StatusCode::NOT_FOUND, Some("RevisionNotFound"), _) => {
+                missing(&format!("the revision `{}`", self.address.revision))
             }
-            HFError::RevisionNotFound { revision, context, .. } => {
-                match context.and_then(|context| context.error_code).as_deref() {
-                    Some("RevisionNotFound") => missing(format!("the revision `{revision}`")),
-                    _ => missing("the repository".into()),
-                }
-            }
-            HFError::EntryNotFound { path, .. } => missing(format!("the file `{path}`")),
-            HFError::CacheLockTimeout { .. } => {
-                Error::fault("cache_locked", cause.to_string(), "wait")
-            }
-            HFError::Io(cause) => Error::io("write to", &hf_hub::resolve_cache_dir(), &cause)
-                .with_hint("point HF_HOME at a folder that can be written and has room"),
-            _ => {
-                let chain =
-                    iter::successors(Some(&cause as &dyn std::error::Error), |e| e.source());
-                self.failed(file, &chain.last().unwrap_or(&cause).to_string())
-            }
-        }
-    }
-}
-
-/// Passes a download's progress on, and notes when there last was any.
-struct Transfer {
-    progress: Progress,
-    state: Mutex<State>,
-}
-
-struct State {
-    heard: Instant,
-    /// The size that the server announced, or zero.
-    size: u64,
-    done: u64,
-}
-
-impl Transfer {
-    fn new(progress: &Progress) -> Self {
-        let state = State { heard: Instant::now(), size: 0, done: 0 };
-        Self { progress: progress.clone(), state: Mutex::new(state) }
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl ProgressHandler for Transfer {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let mut state = self.state();
-        state.heard = Instant::now();
-        let done = match event {
-            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
-                state.size = *total_bytes;
-                return self.progress.begin(self.progress.stage(), *total_bytes);
-            }
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().map(|file| file.bytes_completed).sum()
-            }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress {
-                bytes_completed, ..
-            }) => *bytes_completed,
-            _ => return,
+            (StatusCode::NOT_FOUND, _, Some(file)) => missing(&format!("the file `{file}`")),
+            // Someone who is not logged in is not told whether a repository exists.
+            (StatusCode::NOT_FOUND | StatusCode::UNAUTHORIZED, ..) => missing("the repository"),
+            _ => return self.bad_status(file, response),
         };
-        // Cancellation is noticed by the loop that polls the request.
-        self.progress.advance(done.saturating_sub(state.done)).ok();
-        state.done = state.done.max(done);
+        error.into()
     }
+}
+
+fn escape(path: &str) -> String {
+    utf8_percent_encode(path, ESCAPED).to_string()
+}
+
+fn text<'r>(response: &'r Response, header: &str) -> Option<&'r str> {
+    response.headers().get(header)?.to_str().ok()
+}
+
+/// Mirrors send some requests on to the Hub itself.
+fn is_on_the_hub(url: &Url) -> bool {
+    url.scheme() == "https" && matches!(url.host_str(), Some("huggingface.co" | "hf.co"))
 }

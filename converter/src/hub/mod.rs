@@ -1,82 +1,54 @@
 //! Downloads from the Hugging Face Hub, into the cache that its other clients use.
 
+mod blob;
+mod cache;
 mod client;
+mod environment;
+mod offline;
+mod patience;
 mod selection;
 
-use std::collections::BTreeSet;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use tritpack_ternary::{Error, ErrorKind, Progress, Result};
+use tritpack_ternary::{ErrorKind, Progress, Result, Warning};
 
+use self::cache::Cache;
+use self::client::{Client, UNREACHABLE};
+use self::selection::Snapshot;
 use crate::address::Address;
-use client::Client;
-use selection::Snapshot;
 
 /// The place of `address` in the cache, with everything there that reading it takes.
-pub(crate) fn download(address: &Address, progress: &Progress) -> Result<PathBuf> {
-    let Address { owner, name, .. } = address;
-    let cache = hf_hub::resolve_cache_dir().join(format!("models--{owner}--{name}"));
-    let outcome = if is_offline() {
-        cached(address, &cache).ok_or_else(|| {
-            let message = "it is not in the cache, and HF_HUB_OFFLINE is set";
-            Error::refused("not_cached", message, "unset HF_HUB_OFFLINE, or check HF_HOME")
-        })
+pub(crate) fn download(
+    address: &Address,
+    progress: &Progress,
+    warnings: &mut Vec<Warning>,
+) -> Result<PathBuf> {
+    let cache = Cache::new(address);
+    let mut cached = || offline::find(&cache, &address.path, warnings);
+    let outcome = if environment::is_offline() {
+        cached()
     } else {
         // Like the Hub's own client, we make do with the cache when the Hub cannot be reached.
         fetch(address, &cache, progress).or_else(|error| match error.code() {
-            client::UNREACHABLE => cached(address, &cache).ok_or(error),
+            UNREACHABLE => cached().map_err(|_| error),
             _ => Err(error),
         })
     };
     outcome.map_err(|error| match error.kind() {
         ErrorKind::Interrupted => error,
-        _ => error.at(format_args!("`hf:{owner}/{name}`")),
+        _ => error.at(format_args!("`hf:{}`", address.id())),
     })
 }
 
-fn is_offline() -> bool {
-    let value = std::env::var("HF_HUB_OFFLINE").unwrap_or_default();
-    ["1", "on", "yes", "true"].iter().any(|yes| value.eq_ignore_ascii_case(yes))
-}
-
-fn is_commit(revision: &str) -> bool {
-    revision.len() == 40 && revision.bytes().all(|digit| digit.is_ascii_hexdigit())
-}
-
-fn fetch(address: &Address, cache: &Path, progress: &Progress) -> Result<PathBuf> {
+fn fetch(address: &Address, cache: &Cache, progress: &Progress) -> Result<PathBuf> {
     let client = Client::new(address, progress)?;
     // Every file comes from this commit, even if the branch moves meanwhile.
     let (commit, files) = client.list()?;
-    let folder = cache.join("snapshots").join(&commit);
-    let snapshot = Snapshot { folder, files, fetch: |file: &str| client.fetch(&commit, file) };
+    let fetch = |file: &str| client.fetch(cache, &commit, file);
+    let snapshot = Snapshot { folder: cache.snapshot(&commit), files, fetch };
+    cache.set_listing(&commit, &snapshot.files);
     let path = snapshot.gather(&address.path)?;
-    // The revision points at the commit only now, so that offline use never finds half a model.
-    let reference = cache.join("refs").join(&address.revision);
-    if commit != address.revision && fs::read_to_string(&reference).ok().as_ref() != Some(&commit) {
-        fs::create_dir_all(reference.parent().unwrap_or(cache))
-            .and_then(|()| fs::write(&reference, commit))
-            .map_err(|cause| Error::io("write", &reference, &cause))?;
-    }
+    // The revision moves only now, so that a failed update leaves the earlier commit usable.
+    cache.set_commit(&commit)?;
     Ok(path)
-}
-
-fn cached(address: &Address, cache: &Path) -> Option<PathBuf> {
-    let reference = fs::read_to_string(cache.join("refs").join(&address.revision));
-    let commit = reference.as_deref().map_or(address.revision.as_str(), str::trim);
-    let folder = cache.join("snapshots").join(Some(commit).filter(|commit| is_commit(commit))?);
-    let mut files = BTreeSet::new();
-    list_files(&folder, "", &mut files);
-    Snapshot { folder, files, fetch: |_: &str| Ok(()) }.gather(&address.path).ok()
-}
-
-fn list_files(folder: &Path, prefix: &str, files: &mut BTreeSet<String>) {
-    for entry in folder.read_dir().into_iter().flatten().flatten() {
-        let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            list_files(&entry.path(), &format!("{name}/"), files);
-        } else {
-            files.insert(name);
-        }
-    }
 }

@@ -7,23 +7,8 @@ use tritpack_ternary::{Error, Result, text};
 
 use crate::checkpoint::read_config;
 use crate::container::{self, ENTRY_POINTS, Index};
-use crate::location::{gguf_stem, has_gguf_name};
+use crate::files::{has_gguf_name, is_setting, same_model};
 use crate::storage::Declaration;
-
-/// The small files that opening a checkpoint looks for.
-const SETTINGS: [&str; 11] = [
-    "adapter_config.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "config.json",
-    "generation_config.json",
-    "hadamard_packing.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-];
 
 /// A commit's files, and a way to bring each into `folder`.
 pub(super) struct Snapshot<F> {
@@ -63,7 +48,15 @@ impl<F: Fn(&str) -> Result<()>> Snapshot<F> {
 
     fn gather_folder(&self, prefix: &str) -> Result<PathBuf> {
         let has = |file: &str| self.files.contains(&format!("{prefix}{file}"));
-        let entry = ENTRY_POINTS.into_iter().find(|entry| has(entry));
+        let get = |file: &str| self.get(&format!("{prefix}{file}")).map(drop);
+        let folder = self.folder.join(prefix);
+        let mut entry = ENTRY_POINTS.into_iter().find(|entry| has(entry)).map(str::to_owned);
+        if has("config.json") && self.below(prefix).any(|file| file.ends_with(".safetensors")) {
+            get("config.json")?;
+            let config = read_config(&folder)?;
+            let declared = container::declared_weights(config.root())?;
+            entry = declared.map(|file| file.trim_start_matches("./").to_owned()).or(entry);
+        }
         if entry.is_none() && !has("adapter_config.json") {
             return match &self.ggufs(prefix)[..] {
                 [only] => self.gather_gguf(only),
@@ -72,20 +65,13 @@ impl<F: Fn(&str) -> Result<()>> Snapshot<F> {
                 _ => Err(self.missing("it holds several models")),
             };
         }
-        let is_setting = |file: &&str| {
-            SETTINGS.contains(file)
-                || file.starts_with("additional_chat_templates/")
-                || (["vocab.json", "merges.txt"].contains(file) && !has("tokenizer.json"))
-        };
-        let get = |file: &str| self.get(&format!("{prefix}{file}")).map(drop);
-        self.below(prefix).filter(is_setting).try_for_each(get)?;
+        self.below(prefix).filter(|file| is_setting(file)).try_for_each(get)?;
         // What the settings alone rule out is refused before gigabytes are fetched for it.
-        let folder = self.folder.join(prefix);
         Declaration::read(read_config(&folder)?.root())?;
         let entry = entry.ok_or_else(container::no_weights)?;
-        get(entry)?;
-        if container::is_index(Path::new(entry)) {
-            Index::read(&folder, entry)?.shards().into_iter().try_for_each(get)?;
+        get(&entry)?;
+        if container::is_index(Path::new(&entry)) {
+            Index::read(&folder, &entry)?.shards().into_iter().try_for_each(get)?;
         }
         Ok(folder)
     }
@@ -117,13 +103,4 @@ impl<F: Fn(&str) -> Result<()>> Snapshot<F> {
         };
         Error::refused("hub_file_not_found", message, hint)
     }
-}
-
-/// Whether two names differ in nothing but the number of a split's part.
-fn same_model(one: &str, other: &str) -> bool {
-    let count = |file| str::rsplit_once(file, "-of-").map(|(_, count)| count);
-    one == other
-        || (count(one).is_some()
-            && count(one) == count(other)
-            && gguf_stem(one) == gguf_stem(other))
 }

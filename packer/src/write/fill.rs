@@ -7,11 +7,10 @@ use std::hash::Hasher;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use positioned_io::WriteAt;
 use tritpack_ternary::{Band, Data, Progress, Result, Tensor};
 use twox_hash::XxHash3_64;
 
-use super::OutputFile;
+use super::output::OutputFile;
 use crate::Plan;
 use crate::layout::Packer;
 use crate::plan::map_tensors;
@@ -21,12 +20,6 @@ const FLUSH_BYTES: usize = 256 << 10;
 
 /// A plan, and a file for each of its parts.
 pub(super) type Job<'a> = (&'a Plan, &'a [OutputFile]);
-
-fn write_at(output: &OutputFile, offset: u64, bytes: &[u8]) -> Result<()> {
-    // positioned-io wants a handle to itself, which costs nothing beside the write.
-    let outcome = output.file.try_clone().and_then(|mut file| file.write_all_at(offset, bytes));
-    outcome.map_err(|cause| output.unwritable(&cause))
-}
 
 /// The place of one stored tensor, filled from front to back.
 struct Sink<'a> {
@@ -43,7 +36,7 @@ impl Sink<'_> {
             return Err(Band::changed());
         }
         self.hasher.write(bytes);
-        write_at(self.output, start, bytes)
+        self.output.write_at(start, bytes)
     }
 
     fn digest(&self) -> Result<u64> {
@@ -139,11 +132,6 @@ pub(super) fn fill(jobs: &[Job], progress: &Progress) -> Result<()> {
     let tensors = &first.model.tensors;
     let weights: u64 = tensors.iter().map(|tensor| tensor.shape.weights()).sum();
     progress.begin("writing", weights * jobs.len() as u64);
-    for (output, part) in jobs.iter().flat_map(|(plan, files)| files.iter().zip(plan.parts.iter()))
-    {
-        // What is never written reads as zeros, which is the padding.
-        output.file.set_len(part.bytes).map_err(|cause| output.unwritable(&cause))?;
-    }
 
     let failure = OnceLock::new();
     let digests = map_tensors(tensors, |index, tensor| {
@@ -162,7 +150,7 @@ pub(super) fn fill(jobs: &[Job], progress: &Progress) -> Result<()> {
     for (job, (plan, files)) in jobs.iter().enumerate() {
         let digests: Vec<u64> = digests.iter().flat_map(|tensor| &tensor[job]).copied().collect();
         for (output, header) in files.iter().zip(plan.parts.headers(&digests)) {
-            write_at(output, 0, &header)?;
+            output.write_at(0, &header)?;
         }
     }
     Ok(())

@@ -11,9 +11,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use same_file::Handle;
-use tritpack_ternary::{Error, Extent, InputFile, Progress, ReadAt, Result};
+use tritpack_ternary::{Error, Extent, InputFile, Progress, ReadAt, Result, Warning};
 
-use super::{Destination, OutputFile};
+use super::destination::{Destination, exists};
+use super::earlier::{self, Stale};
+use super::output::OutputFile;
 use crate::{Plan, names};
 
 const LOCK: &str = "lock";
@@ -23,17 +25,10 @@ pub struct Staged {
     folder: PathBuf,
     /// Each part's hidden and final path.
     parts: Vec<(PathBuf, PathBuf)>,
-    force: bool,
+    destination: Destination,
+    /// The files that the model was read from.
+    inputs: Vec<PathBuf>,
     _lock: File,
-}
-
-pub(super) fn exists(path: &Path) -> Error {
-    let message = format!("`{}` exists, and is not what this command would write", path.display());
-    Error::refused(
-        "output_exists",
-        message,
-        "pass --force to replace it, or write elsewhere with -o",
-    )
 }
 
 fn parent(path: &Path) -> &Path {
@@ -99,7 +94,13 @@ impl Staged {
         };
         let parts = destination.parts(plan).into_iter();
         let parts = parts.map(|part| (folder.join(names::file_name(&part)), part)).collect();
-        let staged = Self { folder, parts, force: destination.force, _lock: lock };
+        let staged = Self {
+            folder,
+            parts,
+            destination: destination.clone(),
+            inputs: plan.model.files.clone(),
+            _lock: lock,
+        };
         staged.sweep().map_err(unwritable)?;
         Ok(staged)
     }
@@ -116,12 +117,10 @@ impl Staged {
         &self.folder
     }
 
-    pub(super) fn create(&self) -> Result<Vec<OutputFile>> {
-        let create = |(hidden, path): &(PathBuf, PathBuf)| {
-            let file = File::create_new(hidden).map_err(|e| Error::io("write", path, &e))?;
-            Ok(OutputFile { file, path: path.clone() })
-        };
-        self.parts.iter().map(create).collect()
+    /// Creates the parts, with these sizes.
+    pub(super) fn create(&self, sizes: impl Iterator<Item = u64>) -> Result<Vec<OutputFile>> {
+        let parts = self.parts.iter().zip(sizes);
+        parts.map(|((hidden, path), bytes)| OutputFile::create(hidden, path, bytes)).collect()
     }
 
     /// Where the file, or its first part, can be opened for now.
@@ -134,34 +133,37 @@ impl Staged {
         self.parts.iter().map(|(hidden, _)| Ok(InputFile::open(hidden)?.size())).sum()
     }
 
-    /// Refuses to replace, unasked, a file with other content.
-    fn check_replacement(&self, progress: &Progress) -> Result<()> {
-        for (hidden, path) in self.parts.iter().filter(|(_, path)| !self.force && path.exists()) {
-            let old = File::open(path).map_err(|cause| Error::io("read", path, &cause))?;
-            let (old, new) = (InputFile::new(old, path)?, Extent::whole(InputFile::open(hidden)?));
-            if old.size() != new.size() {
-                return Err(exists(path));
-            }
-            progress.begin("comparing with the existing file", new.size());
-            let (mut offset, mut buffer) = (0, Vec::new());
-            new.for_pieces(|piece| {
-                buffer.resize(piece.len(), 0);
-                old.read_at(offset, &mut buffer)?;
-                offset += piece.len() as u64;
-                if buffer == piece {
-                    progress.advance(piece.len() as u64)
-                } else {
-                    Err(exists(path))
-                }
-            })?;
+    /// Whether publishing changes a file. Unasked, it may change only how the same model is told.
+    fn check_replacement(&self, progress: &Progress) -> Result<bool> {
+        if self.destination.force {
+            return Ok(true);
         }
-        Ok(())
+        for (hidden, path) in self.parts.iter().filter(|(_, path)| path.exists()) {
+            let old = File::open(path).map_err(|cause| Error::io("read", path, &cause))?;
+            let old = Extent::whole(InputFile::new(old, path)?);
+            let new = Extent::whole(InputFile::open(hidden)?);
+            progress.begin("comparing with the existing file", new.size());
+            if !earlier::same_bytes(&old, &new, progress)? {
+                let (new, old): (Vec<&Path>, Vec<&Path>) =
+                    self.parts.iter().map(|(new, old)| (new.as_path(), old.as_path())).unzip();
+                let is_same = earlier::same_meaning(&old, &new, progress)?;
+                return if is_same { Ok(true) } else { Err(exists(path)) };
+            }
+        }
+        Ok(false)
     }
 
-    fn rename(&self) -> io::Result<()> {
+    /// Removes, or warns of, each output of the same name in another number of parts.
+    fn clear_stale(&self) -> Vec<Warning> {
+        let Destination { path, force, .. } = &self.destination;
+        let stale = Stale::find(path, parent(path), self.parts.len());
+        stale.iter().filter_map(|stale| stale.clear(*force, &self.inputs)).collect()
+    }
+
+    fn rename(&self, changes_files: bool) -> io::Result<()> {
         // Readers start from the first part, so it must never lead them to a mix of two outputs.
         let first = &self.parts[0].1;
-        if self.force && self.parts.len() > 1 && first.exists() {
+        if changes_files && self.parts.len() > 1 && first.exists() {
             fs::remove_file(first)?;
         }
         self.parts.iter().rev().try_for_each(|(hidden, path)| fs::rename(hidden, path))?;
@@ -177,12 +179,15 @@ impl Staged {
 }
 
 /// Gives all outputs their names, or none if one of them may not have it.
-pub fn publish(outputs: Vec<Staged>, progress: &Progress) -> Result<()> {
-    outputs.iter().try_for_each(|staged| staged.check_replacement(progress))?;
+pub fn publish(outputs: Vec<Staged>, progress: &Progress) -> Result<Vec<Warning>> {
+    let changes = outputs.iter().map(|staged| staged.check_replacement(progress));
+    let changes = changes.collect::<Result<Vec<_>>>()?;
     progress.advance(0)?;
-    outputs.iter().try_for_each(|staged| {
-        staged.rename().map_err(|cause| Error::io("write", &staged.parts[0].1, &cause))
-    })
+    for (staged, changes_files) in outputs.iter().zip(changes) {
+        let renamed = staged.rename(changes_files);
+        renamed.map_err(|cause| Error::io("write", &staged.parts[0].1, &cause))?;
+    }
+    Ok(outputs.iter().flat_map(Staged::clear_stale).collect())
 }
 
 impl Drop for Staged {

@@ -1,0 +1,50 @@
+//! The names that the files of a model have.
+
+/// The small files that opening a checkpoint looks for.
+const SETTINGS: [&str; 13] = [
+    "adapter_config.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "hadamard_packing.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+];
+
+/// The folder in a checkpoint that holds its named chat templates.
+pub(crate) const TEMPLATES: &str = "additional_chat_templates";
+
+/// Whether `file`, a path from a checkpoint's folder, describes the model or its tokenizer.
+pub(crate) fn is_setting(file: &str) -> bool {
+    SETTINGS.contains(&file) || file.split_once('/').is_some_and(|(folder, _)| folder == TEMPLATES)
+}
+
+pub(crate) fn has_gguf_name(file: &str) -> bool {
+    let file = file.to_ascii_lowercase();
+    file.ends_with(".gguf") || file.ends_with(".zst")
+}
+
+/// A GGUF's name without its extensions and the `-00001-of-00003` of a split's part.
+pub(crate) fn gguf_stem(file: &str) -> &str {
+    let stem = file.trim_end_matches(".zst").trim_end_matches(".gguf");
+    let is_number = |digits: &str| digits.len() == 5 && digits.parse::<u32>().is_ok();
+    match stem.rsplitn(4, '-').collect::<Vec<_>>()[..] {
+        [count, "of", number, stem] if is_number(count) && is_number(number) => stem,
+        _ => stem,
+    }
+}
+
+/// Whether two names differ in nothing but the number of a split's part.
+pub(crate) fn same_model(one: &str, other: &str) -> bool {
+    let count = |file| str::rsplit_once(file, "-of-").map(|(_, count)| count);
+    one == other
+        || (count(one).is_some()
+            && count(one) == count(other)
+            && gguf_stem(one) == gguf_stem(other))
+}

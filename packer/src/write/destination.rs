@@ -1,0 +1,62 @@
+//! Where an output goes, and what may be there already.
+
+use std::path::{Path, PathBuf};
+
+use tritpack_ternary::{Error, Progress, Result};
+
+use super::earlier;
+use crate::{Plan, names};
+
+/// Where and how a plan is to be written.
+#[derive(Clone, Debug)]
+pub struct Destination {
+    /// The file. The parts of a split are named after it.
+    pub path: PathBuf,
+    /// Whether to compress it, in seekable zstd frames.
+    pub zstd: bool,
+    /// Whether it may replace a file that differs from it.
+    pub force: bool,
+}
+
+impl Destination {
+    /// The files that `plan` makes here.
+    pub fn parts(&self, plan: &Plan) -> Vec<PathBuf> {
+        let count = plan.part_count();
+        (0..count).map(|index| names::part(&self.path, index, count)).collect()
+    }
+
+    /// Refuses what can be seen to fail before anything is written.
+    pub(super) fn check(&self, plan: &Plan, progress: &Progress) -> Result<()> {
+        let paths = self.parts(plan);
+        let mut resized = None;
+        for (path, part) in paths.iter().zip(plan.parts.iter()) {
+            let Ok(existing) = path.metadata() else { continue };
+            let shown = path.display();
+            if !existing.is_file() {
+                let message = format!("`{shown}` exists and is not a file");
+                return Err(Error::refused("invalid_path", message, "write elsewhere with -o"));
+            }
+            let is_input = |input: &PathBuf| same_file::is_same_file(input, path).unwrap_or(false);
+            if plan.model.files.iter().any(is_input) {
+                let message = format!("the output `{shown}` is the input");
+                return Err(Error::refused("output_is_input", message, "write elsewhere with -o"));
+            }
+            if !self.force && !self.zstd && existing.len() != part.bytes {
+                resized.get_or_insert(path);
+            }
+        }
+        match resized {
+            Some(path) if !earlier::resembles(&paths[0], plan, progress)? => Err(exists(path)),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(super) fn exists(path: &Path) -> Error {
+    let message = format!("`{}` exists, and is not what this command would write", path.display());
+    Error::refused(
+        "output_exists",
+        message,
+        "pass --force to replace it, or write elsewhere with -o",
+    )
+}

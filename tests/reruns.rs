@@ -1,0 +1,120 @@
+//! Writing where an output already is: an earlier release's, or one in another number of parts.
+
+use std::fs;
+
+use crate::convert::{contents, names};
+use crate::formats::raw::{Raw, number, text};
+use crate::support::{Sandbox, testdata};
+
+/// `testdata/release/rerun/` holds what tritpack 0.1.0 wrote for `pack ../bitcos-v1.gguf` with these.
+const RELEASED: [&[&str]; 2] =
+    [&["-o", "whole.gguf"], &["-o", "split.gguf.zst", "--split-size", "120K"]];
+
+#[test]
+fn a_rerun_over_the_releases_output_is_success() {
+    let sandbox = Sandbox::new();
+    sandbox.copy("release/rerun", ".");
+    let before = names(&sandbox, ".");
+    let source = testdata("release/bitcos-v1.gguf");
+    sandbox.run(["pack", &source, "-o", "whole.gguf", "--format", "f16"]).refuses("--force");
+    for options in RELEASED {
+        sandbox.run([&["pack", &source], options].concat()).exits(0);
+    }
+    assert_eq!(names(&sandbox, "."), before);
+}
+
+/// Reruns a conversion of `catq` over its own output, with `change` made to the first file.
+fn rerun_after(options: &[&str], change: impl FnOnce(&mut Raw)) -> Option<i32> {
+    let sandbox = Sandbox::new();
+    let source = testdata("catq");
+    let command = [&["convert", &source, "-o", "out"], options].concat();
+    sandbox.run(&command).exits(0);
+    let fresh = contents(&sandbox, "out");
+    let first = sandbox.path("out").join(&fresh[0].0);
+    let is_compressed = options.contains(&"--zstd");
+    if is_compressed {
+        fs::write(&first, zstd::decode_all(&fresh[0].1[..]).unwrap()).unwrap();
+    }
+    let mut raw = Raw::read(&first);
+    raw.set("tritpack.version", text("0.0.1"));
+    change(&mut raw);
+    raw.write(&first);
+    if is_compressed {
+        fs::write(&first, zstd::encode_all(&fs::read(&first).unwrap()[..], 1).unwrap()).unwrap();
+    }
+    let earlier = contents(&sandbox, "out");
+    let code = sandbox.run(&command).code;
+    assert!(contents(&sandbox, "out") == if code == Some(0) { fresh } else { earlier });
+    code
+}
+
+fn remove(raw: &mut Raw, key: &str) {
+    let place = raw.keys.iter().position(|(name, _)| name == key).expect(key);
+    raw.keys.remove(place);
+}
+
+#[test]
+fn an_output_whose_header_says_less_is_brought_up_to_date() {
+    for options in [&[][..], &["--zstd"], &["--split-size", "60K"], &["--split-size=60K", "--zstd"]]
+    {
+        let code = rerun_after(options, |raw| {
+            for key in ["general.name", "general.quantization_version", "tritpack.rule"] {
+                remove(raw, key);
+            }
+        });
+        assert_eq!(code, Some(0), "{options:?}");
+    }
+}
+
+#[test]
+fn an_output_with_other_weights_or_settings_needs_force() {
+    for options in [&[][..], &["--split-size=60K", "--zstd"]] {
+        for change in [
+            (|raw| raw.tensors[0].data[0] ^= 1) as fn(&mut Raw),
+            |raw| raw.set("qwen3.context_length", number(7)),
+            |raw| raw.set("general.description", text("the user's own")),
+            |raw| remove(raw, "tokenizer.chat_template"),
+            |raw| remove(raw, "tritpack.version"),
+        ] {
+            assert_eq!(rerun_after(options, change), Some(2), "{options:?}");
+        }
+    }
+}
+
+/// Converts `model` to `out/m.gguf`, and gives the names of the parts and the stale files' warnings.
+fn convert(sandbox: &Sandbox, model: &str, options: &[&str]) -> (Vec<String>, Vec<String>) {
+    let report = sandbox.json([&["convert", model, "-o", "out/m.gguf"], options].concat());
+    let parts = report["outputs"][0]["parts"].as_array().unwrap().iter();
+    let parts = parts.map(|part| part.as_str().unwrap()["out/".len()..].to_owned());
+    let warnings = report["warnings"].as_array().unwrap().iter();
+    let stale = warnings.filter(|warning| warning["code"] == "stale_output");
+    (parts.collect(), stale.map(|warning| warning["message"].to_string()).collect())
+}
+
+#[test]
+fn force_removes_the_earlier_output_whatever_its_number_of_parts() {
+    let sandbox = Sandbox::new();
+    for (model, size) in [("llama3", "60K"), ("bitnet", "1M"), ("catq", "1G"), ("trilm", "60K")] {
+        let (parts, warnings) =
+            convert(&sandbox, &testdata(model), &["--split-size", size, "--force"]);
+        assert_eq!(names(&sandbox, "out"), parts);
+        assert_eq!(warnings, [""; 0]);
+    }
+}
+
+#[test]
+fn what_force_does_not_cover_stays_and_is_named() {
+    let sandbox = Sandbox::new();
+    let source = testdata("catq");
+    let (split, _) = convert(&sandbox, &source, &["--split-size", "60K"]);
+    let (_, warnings) = convert(&sandbox, &source, &[]);
+    assert!(warnings[0].contains(&split[0]) && warnings[0].contains("--force"));
+
+    fs::write(sandbox.path("out/m-00001-of-00077.gguf"), "notes").unwrap();
+    fs::copy(sandbox.path("out/m.gguf"), sandbox.path("out/m-00002-of-00088.gguf")).unwrap();
+    fs::copy(sandbox.path("out/m.gguf"), sandbox.path("out/m2.gguf")).unwrap();
+    let before = names(&sandbox, "out");
+    let (_, warnings) = convert(&sandbox, &format!("out/{}", split[0]), &["--force"]);
+    assert_eq!(names(&sandbox, "out"), before);
+    assert!(warnings.len() == 3 && warnings[0].contains("it is the input"), "{warnings:?}");
+}
