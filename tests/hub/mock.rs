@@ -145,6 +145,10 @@ fn content(body: impl Into<Vec<u8>>) -> Response {
     Response { status: 200, headers: String::new(), body: body.into() }
 }
 
+fn escape(path: &str) -> String {
+    path.replace('#', "%23").replace(' ', "%20")
+}
+
 fn is_large(file: &str) -> bool {
     [".safetensors", ".bin", ".gguf"].iter().any(|extension| file.ends_with(extension))
 }
@@ -175,8 +179,8 @@ impl State {
         if let Some(answer) = self.answer_for_xet(path) {
             return answer;
         }
-        if let Some(rest) = path.split_once("/owner/old-name/") {
-            let headers = format!("Location: {}/owner/model/{}\r\n", rest.0, rest.1);
+        if path.contains("/owner/old-name/") {
+            let headers = format!("Location: {}\r\n", escape(path).replace("old-name", "model"));
             return ("redirect", Response { status: 307, headers, body: Vec::new() });
         }
         let Some(file) = path.strip_prefix(&format!("/owner/model/resolve/{COMMIT}/")) else {
@@ -193,8 +197,7 @@ impl State {
             return (file, Response { headers, ..content(body.clone()) });
         }
         headers += &format!("X-Linked-Etag: \"{etag}\"\r\nX-Linked-Size: {}\r\n", body.len());
-        let place = file.replace('#', "%23").replace(' ', "%20");
-        headers += &format!("Location: {}/storage/{place}\r\n", self.endpoint);
+        headers += &format!("Location: {}/storage/{}\r\n", self.endpoint, escape(file));
         if self.xet {
             headers += &format!("X-Xet-Hash: {}\r\n", "ab".repeat(32));
         }
