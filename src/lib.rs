@@ -11,6 +11,7 @@ pub mod kernels;
 mod context;
 mod convert;
 mod decode;
+mod diff;
 mod inspect;
 mod source;
 mod verify;
@@ -19,6 +20,7 @@ mod weights;
 pub use context::Context;
 pub use convert::{Conversion, ConvertOptions, Detected, Embeddings, Output, convert, pack};
 pub use decode::{DecodeOptions, Decoder, GenerateOptions, Generation, Perplexity};
+pub use diff::{DiffOptions, diff};
 pub use inspect::{InspectOptions, inspect};
 pub use source::Source;
 pub use tritpack_inspect::{
@@ -27,8 +29,11 @@ pub use tritpack_inspect::{
 };
 pub use tritpack_kernels::Layout;
 pub use tritpack_packer::{Engine, Format};
-pub use tritpack_runtime::{Check, Device, Loss, Status, Verification};
+pub use tritpack_runtime::Device;
 pub use tritpack_ternary::absmean::Absmean;
 pub use tritpack_ternary::{Activations, Error, ErrorKind, Progress, Result, Warning};
+pub use tritpack_verify::{
+    Check, Difference, Flips, Loss, OtherTensor, Setting, Status, TernaryTensor, Verification,
+};
 pub use verify::{VerifyOptions, verify};
 pub use weights::{Trits, Weights};

@@ -1,18 +1,22 @@
 //! Proving a GGUF file by decoding it.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use tritpack_runtime::{OpenSource, Request};
+use tritpack_packer::Gguf;
+use tritpack_ternary::Model;
+use tritpack_verify::{Gates, Request, SavedLogits};
 
-use crate::{Absmean, Context, DecodeOptions, Error, Result, Source, Verification};
+use crate::{Context, DecodeOptions, Error, Result, Source, Verification};
 
 /// What to verify a file against. By default it is checked alone.
 #[derive(Clone, Debug)]
 pub struct VerifyOptions {
     against: Option<Source>,
     text: Option<String>,
-    max_kl: f64,
+    pub(crate) gates: Gates,
+    saved: Option<Arc<SavedLogits>>,
     server: Option<String>,
     server_timeout: Duration,
     decoding: DecodeOptions,
@@ -23,7 +27,8 @@ impl Default for VerifyOptions {
         Self {
             against: None,
             text: None,
-            max_kl: 0.02,
+            gates: Gates::default(),
+            saved: None,
             server: None,
             server_timeout: Duration::from_secs(30),
             decoding: DecodeOptions::default(),
@@ -40,17 +45,40 @@ impl VerifyOptions {
         self
     }
 
-    /// Compares logits over this text, rather than a built-in one.
+    /// Decodes this text, rather than a built-in one.
     #[must_use]
     pub fn text(mut self, text: impl Into<Option<String>>) -> Self {
         self.text = text.into();
         self
     }
 
-    /// Fails a file whose mean KL divergence is above this. The default is 0.02.
+    /// Fails a file whose mean KL divergence is above this. Without it, only a server and saved
+    /// logits have a limit, and a large divergence from the reference decoder is a warning.
     #[must_use]
     pub fn max_kl(mut self, limit: f64) -> Self {
-        self.max_kl = limit;
+        self.gates.max_kl = Some(limit);
+        self
+    }
+
+    /// Fails a file whose requested changes, such as absmean, cost a mean KL divergence above this.
+    #[must_use]
+    pub fn max_loss(mut self, limit: f64) -> Self {
+        self.gates.max_loss = Some(limit);
+        self
+    }
+
+    /// Fails on a setting that tritpack has never seen, and on a check that could not be made.
+    #[must_use]
+    pub fn strict(mut self, strict: bool) -> Self {
+        self.gates.strict = strict;
+        self
+    }
+
+    /// Also compares the file with what another framework computed for `tokens`: a row of `logits`
+    /// after each token.
+    #[must_use]
+    pub fn saved_logits(mut self, tokens: Vec<u32>, logits: Vec<f32>) -> Self {
+        self.saved = Some(Arc::new(SavedLogits { tokens, logits }));
         self
     }
 
@@ -74,6 +102,29 @@ impl VerifyOptions {
         self.decoding = options;
         self
     }
+
+    /// Refuses options that cannot be used, before anything is read.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.gates.check()?;
+        self.saved.as_deref().map_or(Ok(()), SavedLogits::check)
+    }
+
+    /// Verifies `file` on the current threads.
+    fn run(
+        &self,
+        file: &Gguf,
+        source: Option<&mut tritpack_verify::Source>,
+        context: &Context,
+    ) -> Result<Verification> {
+        let request = Request {
+            text: self.text.as_deref(),
+            gates: self.gates,
+            saved: self.saved.as_deref(),
+            server: self.server.as_deref().map(|url| (url, self.server_timeout)),
+            settings: &self.decoding.settings(context)?,
+        };
+        tritpack_verify::verify(file, source, &request, &context.progress)
+    }
 }
 
 /// Verifies a GGUF file. One that is wrong gives a report that says so, and only one that cannot
@@ -91,46 +142,61 @@ pub fn verify(
     options: &VerifyOptions,
     context: &Context,
 ) -> Result<Verification> {
-    let source = Source::new(file);
+    options.check()?;
+    let file = Source::new(file);
+    let progress = &context.progress;
     context.install(|| {
-        let location = source.locate(&context.progress)?;
+        let location = file.locate(progress)?;
         if !location.is_gguf {
-            let message = format!("`{}` is not a GGUF file", source.path().display());
-            return Err(Error::usage(
-                message,
-                "verify a GGUF, and name its checkpoint with --against",
-            ));
+            let message = format!("`{}` is not a GGUF file", file.path().display());
+            let hint = "verify a GGUF, and name its checkpoint with --against";
+            return Err(Error::usage(message, hint));
         }
-        run(&location.path, options, context)
+        let VerifyOptions { gates, server, saved, .. } = options;
+        let has_logits = saved.is_some();
+        let shared = format!("{gates:?}, --server {server:?}, --logits {has_logits}");
+        context.ranks.agree("options", shared)?;
+
+        let file = Gguf::open(&location.path, progress)?;
+        let open = |source: &Source| {
+            let original = source.clone().absmean(None).open(progress)?;
+            let rule = tritpack_verify::Source::absmean_between(&file, &original);
+            let quantized = rule.map(|rule| source.clone().absmean(rule).open(progress));
+            Ok(tritpack_verify::Source::new(original, quantized.transpose()?))
+        };
+        let mut source = options.against.as_ref().map(open).transpose()?;
+        options.run(&file, source.as_mut(), context)
     })
 }
 
-/// Verifies a file that was just written from `source`, whatever its name, on the current threads.
-pub(crate) fn staged(
-    path: &Path,
-    source: &Source,
-    decoding: &DecodeOptions,
-    context: &Context,
-) -> Result<Verification> {
-    run(path, &VerifyOptions::default().against(source.clone()).decoding(decoding.clone()), context)
+/// Verifies the files of one conversion, which share its open source and the reference's work.
+pub(crate) struct OutputVerifier<'a> {
+    source: tritpack_verify::Source,
+    options: &'a VerifyOptions,
+    context: &'a Context,
 }
 
-fn run(path: &Path, options: &VerifyOptions, context: &Context) -> Result<Verification> {
-    let VerifyOptions { against, text, max_kl, server, server_timeout, decoding } = options;
-    if max_kl.is_nan() || *max_kl < 0.0 {
-        return Err(Error::usage(format!("--max-kl is {max_kl}"), "use a limit such as 0.02"));
+impl<'a> OutputVerifier<'a> {
+    /// `opened` is what the conversion made of `source`.
+    pub(crate) fn new(
+        source: &Source,
+        opened: &Model,
+        options: &'a VerifyOptions,
+        context: &'a Context,
+    ) -> Result<Self> {
+        let source = if source.absmean.is_some() {
+            let original = source.clone().absmean(None).open(&context.progress)?;
+            let was_quantized = original.provenance.changes != opened.provenance.changes;
+            tritpack_verify::Source::new(original, was_quantized.then(|| opened.clone()))
+        } else {
+            tritpack_verify::Source::new(opened.clone(), None)
+        };
+        Ok(Self { source, options, context })
     }
-    context.ranks.agree("options", format!("--max-kl {max_kl}, --server {server:?}"))?;
-    let (settings, progress) = (&decoding.settings(context)?, &context.progress);
-    let open = against
-        .as_ref()
-        .map(|source| move |rule: Option<Absmean>| source.clone().absmean(rule).open(progress));
-    let request = Request {
-        source: open.as_ref().map(|open| open as OpenSource),
-        text: text.as_deref(),
-        max_kl: *max_kl,
-        server: server.as_deref().map(|url| (url, *server_timeout)),
-        settings,
-    };
-    tritpack_runtime::verify(path, &request, progress)
+
+    /// Verifies a file that was just written, whatever its name.
+    pub(crate) fn verify(&mut self, path: &Path) -> Result<Verification> {
+        let file = Gguf::open(path, &self.context.progress)?;
+        self.options.run(&file, Some(&mut self.source), self.context)
+    }
 }

@@ -43,7 +43,8 @@ impl FormatAudit {
             plan => plan,
         };
         let measured = plan.as_ref().ok().filter(|_| measure_zstd);
-        let zstd_bytes = measured.map(|plan| plan.measure_zstd(progress)).transpose()?;
+        let zstd_bytes =
+            measured.map(|plan| tritpack_packer::measure_zstd(plan, progress)).transpose()?;
         Ok(Self { zstd_bytes, ..Self::planned(format, &plan) })
     }
 

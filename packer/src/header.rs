@@ -5,6 +5,7 @@
 
 use gguf_rs_lib::format::{GGUFHeader, GGUFValueType, MetadataArray};
 use tritpack_ternary::{Error, Extent, Metadata, ReadAt, Result, Value, limits};
+use twox_hash::XxHash3_64;
 
 /// The alignment of the tensors that we write, and GGUF's default.
 pub(crate) const ALIGNMENT: u64 = 32;
@@ -42,9 +43,17 @@ impl Entry {
     }
 }
 
+/// A key, with the XXH3-64 of its value's type and bytes as the file has them.
+#[derive(Clone)]
+pub(crate) struct KeyDigest {
+    pub name: String,
+    pub digest: u64,
+}
+
 /// A header as it was read.
 pub(crate) struct Header {
     pub metadata: Metadata,
+    pub digests: Vec<KeyDigest>,
     pub entries: Vec<Entry>,
     /// Where the directory ends.
     pub end: u64,
@@ -61,13 +70,17 @@ impl Header {
         reader.version()?;
         let tensors = limits::TENSORS.check(reader.u64()?)?;
         let mut metadata = Metadata::default();
+        let mut digests = Vec::new();
         for _ in 0..limits::METADATA_KEYS.check(reader.u64()?)? {
             let key = reader.text()?;
+            let start = reader.position;
             let value = reader.value_type().and_then(|kind| reader.value(kind, 0));
             let value = value.map_err(|e| e.at(format_args!("key `{key:.100}`")))?;
             if metadata.set(key.clone(), value).is_some() {
                 return Err(invalid(format!("the key `{key:.100}` appears twice")));
             }
+            let digest = XxHash3_64::oneshot(&reader.loaded[start..reader.position]);
+            digests.push(KeyDigest { name: key, digest });
         }
         reader.expect(tensors as u64 * Entry::LEAST_BYTES)?;
         limits::check_memory(reader.memory() + tensors as u64 * TENSOR_BYTES)?;
@@ -76,7 +89,7 @@ impl Header {
         if !alignment.is_power_of_two() {
             return Err(invalid(format!("the alignment is {alignment}, not a power of two")));
         }
-        Ok(Self { metadata, entries, end: reader.position as u64, alignment })
+        Ok(Self { metadata, digests, entries, end: reader.position as u64, alignment })
     }
 }
 
@@ -205,7 +218,7 @@ impl Reader<'_> {
 /// Metadata as the bytes that a file holds, which take a fraction of the memory of the values.
 #[derive(Clone, Default)]
 pub(crate) struct Encoded {
-    keys: u64,
+    digests: Vec<KeyDigest>,
     bytes: Vec<u8>,
 }
 
@@ -217,12 +230,20 @@ fn put_text(text: &str, out: &mut Vec<u8>) {
 impl Encoded {
     pub(crate) fn new(metadata: &Metadata) -> Self {
         let mut bytes = Vec::new();
+        let mut digests = Vec::new();
         for (key, value) in metadata.iter() {
             put_text(key, &mut bytes);
+            let start = bytes.len();
             bytes.extend((value.value_type() as u32).to_le_bytes());
             value.write_to(&mut bytes).expect("arrays hold one type, and a Vec takes any bytes");
+            let digest = XxHash3_64::oneshot(&bytes[start..]);
+            digests.push(KeyDigest { name: key.to_owned(), digest });
         }
-        Self { keys: metadata.iter().len() as u64, bytes }
+        Self { digests, bytes }
+    }
+
+    pub(crate) fn digests(&self) -> &[KeyDigest] {
+        &self.digests
     }
 
     pub(crate) fn size(&self) -> u64 {
@@ -238,7 +259,8 @@ pub(crate) fn size<'a>(metadata_bytes: u64, entries: impl Iterator<Item = &'a En
 
 /// A header, without its padding.
 pub(crate) fn encode(metadata: &[&Encoded], entries: &[&Entry]) -> Vec<u8> {
-    let (mut out, keys) = (Vec::new(), metadata.iter().map(|encoded| encoded.keys).sum());
+    let keys = metadata.iter().map(|encoded| encoded.digests.len() as u64).sum();
+    let mut out = Vec::new();
     GGUFHeader::new(entries.len() as u64, keys).write_to(&mut out).expect("a Vec takes any bytes");
     metadata.iter().for_each(|encoded| out.extend(&encoded.bytes));
     for entry in entries {

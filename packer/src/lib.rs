@@ -20,10 +20,11 @@ mod write;
 
 pub use engine::Engine;
 pub use format::Format;
+pub use keys::digests::Edits;
 pub use layout::bitcos::stored_cost;
 pub use plan::{Plan, PlanOptions, survey};
 pub use read::{Gguf, Stored, mislabelled_file_type, owner_of_type};
-pub use write::{Destination, Staged, publish, write};
+pub use write::{Destination, Staged, measure_zstd, publish, write};
 
 #[cfg(test)]
 mod tests;

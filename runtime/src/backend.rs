@@ -8,11 +8,15 @@ use tritpack_ternary::{Architecture, Axis, Error, Result, TensorId};
 
 use crate::batch::{Batch, State};
 use crate::rope::Frequencies;
+use crate::trace::{Output, Rounding};
 
 /// A model's weights on a device, with the activations of the batch in flight.
 pub(crate) trait Backend: Send {
     /// What the weights cost.
     fn footprint(&self) -> &Footprint;
+
+    /// Where it computes with fewer bits.
+    fn rounding(&self) -> &Rounding;
 
     /// The most tokens that a batch may have.
     fn batch_size(&self) -> usize;
@@ -23,6 +27,9 @@ pub(crate) trait Backend: Send {
     /// Runs some of the program's steps, right after those before them. A device may only queue
     /// them, and report a failure when a result is read.
     fn run(&mut self, steps: Range<usize>, batch: &mut Batch) -> Result<()>;
+
+    /// Right after a step, one of its outputs, whose rows hold `width` values.
+    fn read(&mut self, step: usize, output: Output, width: usize) -> Result<Vec<f32>>;
 
     /// After the last step, the wanted logits, row by row.
     fn logits(&mut self, batch: &Batch) -> Result<&[f32]>;

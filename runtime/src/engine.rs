@@ -11,6 +11,7 @@ use crate::cuda::Cuda;
 use crate::rope::Frequencies;
 use crate::settings::{Device, Settings};
 use crate::steps::Program;
+use crate::trace::{Record, Rounding};
 
 /// A loaded model, which takes batches.
 pub struct Engine {
@@ -54,6 +55,11 @@ impl Engine {
         self.backend.footprint()
     }
 
+    /// Where it computes with fewer bits than f32 has.
+    pub fn rounding(&self) -> &Rounding {
+        self.backend.rounding()
+    }
+
     /// The most tokens that a batch may have.
     pub fn batch_size(&self) -> usize {
         self.backend.batch_size()
@@ -88,6 +94,21 @@ impl Engine {
         Ok(token)
     }
 
+    /// Takes more tokens of one sequence a step at a time, and records what each step leaves.
+    pub fn trace(&mut self, sequence: &mut Sequence, tokens: &[u32]) -> Result<Vec<Record>> {
+        let mut batch = Batch::of(sequence, tokens, Wanted::All);
+        self.check(&batch)?;
+        let mut records = Vec::new();
+        for (index, step) in self.program.steps.iter().enumerate() {
+            self.backend.run(index..index + 1, &mut batch)?;
+            for (output, width) in step.outputs(&self.architecture) {
+                records.push(Record { output, values: self.backend.read(index, output, width)? });
+            }
+        }
+        batch.finish();
+        Ok(records)
+    }
+
     fn run(&mut self, batch: &mut Batch) -> Result<()> {
         self.check(batch)?;
         self.backend.run(0..self.program.steps.len(), batch)
@@ -120,7 +141,7 @@ pub fn check_length(tokens: usize, context: usize) -> Result<()> {
 
 /// Tells models apart without reading them: by their settings and vocabulary, the digests that
 /// their file records, and a row of every tensor.
-pub(crate) fn fingerprint(model: &Model) -> Result<String> {
+pub fn fingerprint(model: &Model) -> Result<String> {
     let mut hasher = DefaultHasher::new();
     let digests = model.metadata.as_ref().and_then(|keys| keys.value("tritpack.digest.xxh3"));
     format!("{:?} {digests:?} {}", model.architecture, model.file_bytes).hash(&mut hasher);

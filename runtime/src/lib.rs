@@ -1,4 +1,4 @@
-//! Decodes ternary models on any device and number of ranks, and verifies files by decoding them.
+//! Decodes ternary models on any device and number of ranks.
 //!
 //! This crate is internal. The supported interface is the `tritpack` crate.
 #![forbid(unsafe_code)]
@@ -13,22 +13,21 @@ mod cuda;
 mod decoder;
 mod engine;
 mod ranks;
-mod reference;
 mod rope;
 mod sampler;
 mod score;
 mod settings;
 mod shard;
 mod tokenizer;
-mod verify;
+mod trace;
 
 pub use backend::Footprint;
 pub use batch::{Batch, Sequence, Wanted};
 pub use decoder::Decoder;
-pub use engine::{Engine, check_length};
+pub use engine::{Engine, check_length, fingerprint};
 pub use ranks::{Ranks, Traffic, launch};
 pub use sampler::Sampler;
-pub use score::perplexity;
+pub use score::{Divergence, Surprise, likeliest, log_total, perplexity, windows};
 pub use settings::{Device, Settings};
 pub use tokenizer::{Tokenizer, probe_tokenizer};
-pub use verify::{Check, Loss, OpenSource, Request, Status, Verification, verify};
+pub use trace::{Output, Record, Rounding};

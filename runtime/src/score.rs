@@ -5,31 +5,55 @@ use tritpack_ternary::{Error, Result};
 
 use crate::Decoder;
 
-/// The logarithm of the sum of the exponentials: subtract it from a logit for a log-probability.
-pub(crate) fn log_total(logits: &[f32]) -> f64 {
-    let (max, mut weights) = (logits[floats::argmax(logits)], logits.to_vec());
+/// Each token's probability up to a common factor, their sum, and the largest logit.
+fn weights(logits: &[f32]) -> (Vec<f32>, f64, f32) {
+    let mut weights = logits.to_vec();
     floats::exponentials(&mut weights, 1.0);
-    f64::from(max) + weights.iter().map(|&weight| f64::from(weight)).sum::<f64>().ln()
+    let total = sum(weights.iter().copied());
+    (weights, total, logits[floats::argmax(logits)])
+}
+
+/// Adds up in f64, in four chains so that an addition need not wait for the one before.
+fn sum(terms: impl Iterator<Item = f32>) -> f64 {
+    let chains = terms.fold([0.0; 4], |[a, b, c, d], term| [b, c, d, a + f64::from(term)]);
+    chains.into_iter().sum()
+}
+
+/// The logarithm of the sum of the exponentials: subtract it from a logit for a log-probability.
+pub fn log_total(logits: &[f32]) -> f64 {
+    let (_, total, max) = weights(logits);
+    f64::from(max) + total.ln()
+}
+
+/// The first of the likeliest tokens.
+pub fn likeliest(logits: &[f32]) -> usize {
+    floats::argmax(logits)
 }
 
 /// How far one decoder's predictions are from another's, summed over positions.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Divergence {
+pub struct Divergence {
+    /// The positions so far.
     pub positions: usize,
     kl: f64,
     agreements: usize,
 }
 
 impl Divergence {
+    /// Adds a position. A token that `truth` masks with minus infinity counts for nothing.
     pub fn add(&mut self, truth: &[f32], logits: &[f32]) {
-        let totals = (log_total(truth), log_total(logits));
-        let terms = truth.iter().zip(logits).map(|(&p, &q)| {
-            let (p, q) = (f64::from(p) - totals.0, f64::from(q) - totals.1);
-            p.exp() * (p - q)
-        });
-        self.record(terms.sum(), floats::argmax(truth) == floats::argmax(logits));
+        let (weights, total, max) = weights(truth);
+        let shift = f64::from(max) + total.ln() - log_total(logits);
+        // Only the small part of the shift that f32 cannot hold is left for the end.
+        let coarse = shift as f32;
+        let gap = |(&p, &q): (&f32, &f32)| if p.is_finite() { p - q - coarse } else { 0.0 };
+        let terms =
+            truth.iter().zip(logits).map(gap).zip(weights).map(|(gap, weight)| gap * weight);
+        let kl = sum(terms) / total - (shift - f64::from(coarse));
+        self.record(kl, likeliest(truth) == likeliest(logits));
     }
 
+    /// Adds a position whose divergence is known.
     pub fn record(&mut self, kl: f64, same_top_token: bool) {
         self.positions += 1;
         // Rounding can leave a hair below zero. A NaN stays one.
@@ -37,17 +61,39 @@ impl Divergence {
         self.agreements += usize::from(same_top_token);
     }
 
+    /// The mean KL divergence.
     pub fn mean_kl(&self) -> f64 {
         self.kl / self.positions as f64
     }
 
+    /// The share of positions at which both have the same likeliest token.
     pub fn top1_agreement(&self) -> f64 {
         self.agreements as f64 / self.positions as f64
     }
 }
 
+/// How badly a decoder predicts a text, summed over positions.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Surprise {
+    positions: usize,
+    total: f64,
+}
+
+impl Surprise {
+    /// Adds a position, at which the text goes on with `next`.
+    pub fn add(&mut self, logits: &[f32], next: u32) {
+        self.positions += 1;
+        self.total += log_total(logits) - f64::from(logits[next as usize]);
+    }
+
+    /// The exponential of the mean surprise, if anything was predicted.
+    pub fn perplexity(&self) -> Option<f64> {
+        (self.positions > 0).then(|| (self.total / self.positions as f64).exp())
+    }
+}
+
 /// Cuts `tokens` into texts of at most `length`. If they begin with `bos`, so does each text.
-pub(crate) fn windows(tokens: &[u32], bos: Option<u32>, length: usize) -> Vec<Vec<u32>> {
+pub fn windows(tokens: &[u32], bos: Option<u32>, length: usize) -> Vec<Vec<u32>> {
     let start =
         if tokens.len() > 1 && length > 1 && bos == Some(tokens[0]) { &tokens[..1] } else { &[] };
     tokens[start.len()..].chunks(length - start.len()).map(|text| [start, text].concat()).collect()
@@ -65,16 +111,30 @@ pub fn perplexity(
         let message = "perplexity needs a token to predict and one before it";
         return Err(Error::refused("empty_text", message, "give a longer text or --context"));
     }
-    let (mut surprise, mut count) = (0.0, 0);
+    let mut surprise = Surprise::default();
     for window in windows(tokens, bos, context) {
         let mut targets = window[1..].iter();
         decoder.start(window.len())?;
         decoder.logits(&window[..window.len() - 1], |logits| {
             let target = targets.next().expect("a target for each row");
-            surprise += log_total(logits) - f64::from(logits[*target as usize]);
+            surprise.add(logits, *target);
             Ok(())
         })?;
-        count += window.len() - 1;
     }
-    Ok(((surprise / count as f64).exp(), count))
+    Ok((surprise.perplexity().unwrap_or(f64::NAN), surprise.positions))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_divergence_is_that_of_the_probabilities_whatever_the_logits_offset() {
+        let mut divergence = Divergence::default();
+        let truth = [0.5_f32, 0.25, 0.25, 0.0].map(|p| p.ln() + 30.0);
+        divergence.add(&truth, &[0.1_f32, 0.6, 0.2, 0.1].map(f32::ln));
+        let expected = 0.5 * 5_f64.ln() + 0.25 * (0.25_f64 / 0.6).ln() + 0.25 * 1.25_f64.ln();
+        assert!((divergence.mean_kl() - expected).abs() < 1e-5, "{divergence:?}");
+        assert_eq!(divergence.top1_agreement(), 0.0);
+    }
 }

@@ -9,19 +9,15 @@ use tritpack_ternary::{
     Slot, TensorId,
 };
 
-/// Activations that live between steps. Each has a row for each token of the batch.
+/// The activations that a projection reads. Each has a row for each token of the batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Buffer {
     /// The residual stream.
     Residual,
-    /// What a mixer takes: for attention, its queries, keys and values.
-    Projected,
-    /// What a mixer gives.
+    /// What a mixer gave.
     Mixed,
     /// The inside of a feed-forward network.
     Hidden,
-    /// The logits of the tokens that want them.
-    Logits,
 }
 
 /// Matrices that take the same input, and so are multiplied together.
@@ -167,6 +163,17 @@ impl Step {
                 factor: step.factor,
             }),
         })
+    }
+}
+
+impl<V, M> Step<V, M> {
+    /// The matrices that it multiplies by.
+    pub(crate) fn matrices(&self) -> Vec<&M> {
+        match self {
+            Self::Embed(_) | Self::Attend(_) | Self::Narrow => Vec::new(),
+            Self::Project(step) => vec![&step.matrices],
+            Self::Experts(step) => vec![&step.router, &step.gated, &step.down],
+        }
     }
 }
 

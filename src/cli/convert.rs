@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use comfy_table::{CellAlignment, Table, presets};
 use tritpack_ternary::text::{list, printable};
 
 use super::console::Outcome;
-use super::decoding::Decoding;
-use super::verify::describe;
+use super::decoding::{Decoding, read_text};
+use super::show::{percent, table, with_hint};
+use super::verify::{describe, describe_loss, verdict};
 use crate::{
     Absmean, Context, Conversion, ConvertOptions, Detected, Embeddings, Engine, Format, Result,
     Source, Verification,
@@ -85,16 +85,23 @@ struct Flags {
     /// Decode each output beside its source, and keep none if one fails
     #[arg(long)]
     verify: bool,
+    /// Verify over this text, rather than a built-in one
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    /// Verify, and fail above this mean KL divergence from the reference decoder
+    #[arg(long, value_name = "X")]
+    max_kl: Option<f64>,
+    /// Verify, and fail if --absmean, --lossy and --embeddings cost a mean KL above this
+    #[arg(long, value_name = "X")]
+    max_loss: Option<f64>,
+    /// Fail on a setting that tritpack has never seen, or a check that could not be made
+    #[arg(long)]
+    strict: bool,
     /// Replace an existing output that differs
     #[arg(long)]
     force: bool,
     #[command(flatten)]
     decoding: Decoding,
-}
-
-/// clap shows an error's message alone.
-fn with_hint<T: std::str::FromStr<Err = crate::Error>>(text: &str) -> Result<T, String> {
-    text.parse().map_err(|error: crate::Error| error.hint().to_owned())
 }
 
 type Task = fn(&Source, &ConvertOptions, &Context) -> Result<Conversion>;
@@ -113,7 +120,7 @@ impl Pack {
 
 impl Flags {
     fn run(self, task: Task, source: PathBuf, context: &Context) -> Result<Outcome> {
-        let options = ConvertOptions::default()
+        let mut options = ConvertOptions::default()
             .output(self.output.unwrap_or_default())
             .embeddings(self.embeddings)
             .fallback(self.fallback)
@@ -122,17 +129,29 @@ impl Flags {
             .zstd(self.zstd)
             .dry_run(self.dry_run)
             .verify(self.verify)
+            .text(self.text.as_deref().map(read_text).transpose()?)
+            .strict(self.strict)
             .decoding(self.decoding.options())
             .force(self.force);
+        if let Some(limit) = self.max_kl {
+            options = options.max_kl(limit);
+        }
+        if let Some(limit) = self.max_loss {
+            options = options.max_loss(limit);
+        }
         let options = match self.engine {
             Some(engine) => options.for_engine(engine),
             None => options.formats(self.format),
         };
         let report = task(&Source::new(source).absmean(self.absmean), &options, context)?;
-        let body =
-            if report.dry_run { plans(&report) } else { outputs(&report) + &verdicts(&report) };
+        let body = match &report.strict_failure {
+            Some(cause) => format!("FAILED --strict: {}\nNo file was written.", printable(cause)),
+            None if report.dry_run => plans(&report),
+            None => outputs(&report) + &verdicts(&report),
+        };
         let mut outcome = Outcome::new(&report, format!("{}\n\n{body}", detected(&report.source)));
-        (outcome.failed, outcome.warnings) = (!report.passed(), report.warnings);
+        outcome.failed = !report.passed();
+        outcome.warnings = report.warnings;
         Ok(outcome)
     }
 }
@@ -224,19 +243,18 @@ fn verdicts(report: &Conversion) -> String {
     format!("\n\n{}{ending}", lines.collect::<String>()).trim_end().to_owned()
 }
 
-fn summary(verdict: &Verification) -> String {
-    if let Some(check) = verdict.failure() {
-        return format!("FAILED the {} check\n{}", check.name, describe(verdict, "  "));
+fn summary(report: &Verification) -> String {
+    if !report.passed {
+        return format!("{}\n{}", verdict(report), describe(report, "  "));
     }
-    let logits = match verdict.mean_kl.zip(verdict.top1_agreement) {
+    let logits = match report.mean_kl.zip(report.top1_agreement) {
         Some((kl, top)) => format!("mean KL {kl:.6}, same top token at {:.0}%", 100.0 * top),
         None => "not decoded".to_owned(),
     };
-    let loss = verdict
-        .loss
-        .as_ref()
-        .map(|loss| format!("; the changes asked for cost a mean KL of {:.4}", loss.mean_kl));
-    format!("passed: every weight matches, {logits}{}", loss.unwrap_or_default())
+    let perplexity = report.perplexity.map(|perplexity| format!(", perplexity {perplexity:.2}"));
+    let loss = report.loss.as_ref().map(|loss| format!("\n{:<8}{}", "loss", describe_loss(loss)));
+    let [perplexity, loss] = [perplexity, loss].map(Option::unwrap_or_default);
+    format!("passed: every weight matches, {logits}{perplexity}{loss}")
 }
 
 fn file(output: &crate::Output) -> String {
@@ -255,22 +273,4 @@ fn runs_on(engines: &[Engine]) -> String {
 
 fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.2}%", 100.0 * share)
-}
-
-/// Aligned columns, those in `numeric` to the right.
-fn table(rows: impl IntoIterator<Item = Vec<String>>, numeric: std::ops::Range<usize>) -> String {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING);
-    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| printable(&cell))));
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        if numeric.contains(&index) {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
-    }
-    table.trim_fmt()
 }

@@ -3,14 +3,17 @@
 //! A command turns its arguments into a task and the task's report into an [`Outcome`]. Only
 //! [`Console`] prints.
 
+mod arrays;
 mod bench;
 mod console;
 mod convert;
 mod decoding;
+mod diff;
 mod inspect;
 mod launch;
 mod perplexity;
 mod run;
+mod show;
 mod verify;
 
 use std::ffi::OsString;
@@ -29,8 +32,8 @@ Examples:
   tritpack verify model.gguf --against checkpoint/
   tritpack run model.gguf --chat -p 'Why is the sky blue?'
 
-Exit codes: 0 success, 1 a failed verification or audit limit, 2 refused input or usage,
-3 a disk, network or device fault worth retrying, 130 interrupted.";
+Exit codes: 0 success, 1 a failed verification or audit limit, or models that differ,
+2 refused input or usage, 3 a disk, network or device fault worth retrying, 130 interrupted.";
 
 /// Convert ternary LLM checkpoints to GGUF, audit them, and verify them by decoding.
 #[derive(Parser)]
@@ -55,6 +58,7 @@ enum Command {
     Pack(convert::Pack),
     Inspect(inspect::Arguments),
     Verify(verify::Arguments),
+    Diff(diff::Arguments),
     Run(run::Arguments),
     Perplexity(perplexity::Arguments),
     #[command(subcommand)]
@@ -85,6 +89,7 @@ impl Command {
             Self::Pack(arguments) => arguments.run(context),
             Self::Inspect(arguments) => arguments.run(context),
             Self::Verify(arguments) => arguments.run(context),
+            Self::Diff(arguments) => arguments.run(context),
             Self::Run(arguments) => arguments.run(context, console),
             Self::Perplexity(arguments) => arguments.run(context),
             Self::Bench(bench) => bench.run(context),

@@ -3,7 +3,7 @@
 mod options;
 mod report;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 pub use options::{ConvertOptions, Embeddings};
 pub use report::{Conversion, Detected, Output};
@@ -12,6 +12,7 @@ use tritpack_packer::{Destination, Plan};
 use tritpack_ternary::{Change, Model, Survey, text};
 
 use self::options::Target;
+use crate::verify::OutputVerifier;
 use crate::{
     Context, Engine, Error, ErrorKind, Format, FormatAudit, Progress, Result, Source, Warning,
 };
@@ -63,7 +64,7 @@ pub fn pack(source: &Source, options: &ConvertOptions, context: &Context) -> Res
             let message = format!("`{}` is a checkpoint, not a GGUF", source.path().display());
             return Err(Error::refused("not_gguf", message, "use `tritpack convert`"));
         }
-        if let Err(error) = model.architecture().and(model.vocabulary()) {
+        if let Err(error) = model.check_runnable() {
             let message = format!("tritpack can repack this file, but not run it: {error}");
             model.warnings.push(Warning::new("not_understood", message));
         }
@@ -94,8 +95,14 @@ fn write(
         source: Detected::new(&model, &surveys),
         dry_run: options.dry_run,
         outputs: Vec::new(),
+        strict_failure: None,
         warnings,
     };
+    let unknown = report.warnings.iter().find(|warning| warning.code == "unknown_setting");
+    if let Some(warning) = unknown.filter(|_| options.verification.gates.strict) {
+        report.strict_failure = Some(warning.message.clone());
+        return Ok(report);
+    }
     let mut outputs: Vec<(&Plan, Destination)> = Vec::new();
     for choice in choose(&plans, &options.target) {
         match choice {
@@ -107,25 +114,31 @@ fn write(
             Err(error) => return Err(error),
         }
     }
-    let mut seen = HashSet::new();
-    let warnings = outputs.iter().flat_map(|(plan, _)| plan.warnings());
-    report.warnings.extend(warnings.filter(|warning| seen.insert(&warning.message)).cloned());
+    report.warn(outputs.iter().flat_map(|(plan, _)| plan.warnings()).cloned());
 
     if options.dry_run {
         for (plan, destination) in &outputs {
-            let bytes =
-                if destination.zstd { plan.measure_zstd(progress)? } else { plan.file_bytes() };
+            let bytes = if destination.zstd {
+                tritpack_packer::measure_zstd(plan, progress)?
+            } else {
+                plan.file_bytes()
+            };
             report.outputs.push(Output::new(plan, destination, bytes, &report.source));
         }
         return Ok(report);
     }
     let staged = tritpack_packer::write(&outputs, progress)?;
     report.warnings.extend(model.tensors.iter().filter_map(|tensor| tensor.underflow()));
-    let source = &source.pinned(watch);
+    let source = source.pinned(watch);
+    let verifier = || OutputVerifier::new(&source, opened, &options.verification, context);
+    let mut verifier = watch.excuse(options.verifies().then(verifier).transpose())?;
     for ((plan, destination), staged) in outputs.iter().zip(&staged) {
         let mut output = Output::new(plan, destination, staged.bytes()?, &report.source);
-        let verify = || crate::verify::staged(staged.path(), source, &options.decoding, context);
-        output.verification = watch.excuse(options.verify.then(verify).transpose())?;
+        if let Some(verifier) = &mut verifier {
+            let verification = watch.excuse(verifier.verify(staged.path()))?;
+            report.warn(verification.warnings.iter().cloned());
+            output.verification = Some(verification);
+        }
         report.outputs.push(output);
     }
     watch.check()?;

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use tritpack_packer::{Destination, PlanOptions};
 use tritpack_ternary::Encoding;
 
-use crate::{DecodeOptions, Engine, Error, Format, Result};
+use crate::{DecodeOptions, Engine, Error, Format, Result, VerifyOptions};
 
 /// The type that the embedding and the head are stored in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,8 +64,10 @@ pub struct ConvertOptions {
     pub(super) embeddings: Embeddings,
     pub(super) plan: PlanOptions,
     pub(super) dry_run: bool,
-    pub(super) verify: bool,
-    pub(super) decoding: DecodeOptions,
+    verify: bool,
+    /// Whether an option is set that only a verification can honour.
+    needs_verification: bool,
+    pub(super) verification: VerifyOptions,
 }
 
 impl Default for ConvertOptions {
@@ -79,7 +81,8 @@ impl Default for ConvertOptions {
             plan: PlanOptions::default(),
             dry_run: false,
             verify: false,
-            decoding: DecodeOptions::default(),
+            needs_verification: false,
+            verification: VerifyOptions::default(),
         }
     }
 }
@@ -159,10 +162,45 @@ impl ConvertOptions {
         self
     }
 
+    /// Verifies every output over this text, rather than a built-in one.
+    #[must_use]
+    pub fn text(mut self, text: impl Into<Option<String>>) -> Self {
+        let text = text.into();
+        self.needs_verification |= text.is_some();
+        self.verification = self.verification.text(text);
+        self
+    }
+
+    /// Verifies every output, and fails one whose mean KL divergence from the reference decoder is
+    /// above this.
+    #[must_use]
+    pub fn max_kl(mut self, limit: f64) -> Self {
+        self.needs_verification = true;
+        self.verification = self.verification.max_kl(limit);
+        self
+    }
+
+    /// Verifies every output, and fails one whose requested changes cost a mean KL divergence
+    /// above this.
+    #[must_use]
+    pub fn max_loss(mut self, limit: f64) -> Self {
+        self.needs_verification = true;
+        self.verification = self.verification.max_loss(limit);
+        self
+    }
+
+    /// Fails on a setting that tritpack has never seen and, when verifying, on a check that could
+    /// not be made. Nothing is then written.
+    #[must_use]
+    pub fn strict(mut self, strict: bool) -> Self {
+        self.verification = self.verification.strict(strict);
+        self
+    }
+
     /// Decodes this way when verifying.
     #[must_use]
     pub fn decoding(mut self, options: DecodeOptions) -> Self {
-        self.decoding = options;
+        self.verification = self.verification.decoding(options);
         self
     }
 
@@ -171,6 +209,10 @@ impl ConvertOptions {
     pub fn force(mut self, force: bool) -> Self {
         self.force = force;
         self
+    }
+
+    pub(super) fn verifies(&self) -> bool {
+        self.verify || self.needs_verification
     }
 
     fn output_ends_in(&self, ending: &str) -> bool {
@@ -183,6 +225,7 @@ impl ConvertOptions {
 
     /// Refuses options that contradict each other, before anything is read.
     pub(super) fn check(&self) -> Result<()> {
+        self.verification.check()?;
         match &self.target {
             _ if self.plan.split_size == Some(0) => {
                 Err(Error::usage("the split size is zero", "give a size such as 2G"))

@@ -1,6 +1,6 @@
 //! What a conversion found and wrote.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
@@ -21,14 +21,24 @@ pub struct Conversion {
     pub formats: BTreeMap<Format, FormatAudit>,
     /// The files, in the order of their formats. A dry run lists those that it could write.
     pub outputs: Vec<Output>,
+    /// Why a strict conversion stopped before it wrote anything.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub strict_failure: Option<String>,
     /// What the user should know.
     pub warnings: Vec<Warning>,
 }
 
 impl Conversion {
-    /// Whether no output failed its verification. If one did, none of them was kept.
+    /// Whether nothing failed a verification or a strict conversion. Otherwise no file was kept.
     pub fn passed(&self) -> bool {
-        self.outputs.iter().flat_map(|output| &output.verification).all(|verdict| verdict.passed)
+        let mut verdicts = self.outputs.iter().flat_map(|output| &output.verification);
+        self.strict_failure.is_none() && verdicts.all(|verdict| verdict.passed)
+    }
+
+    /// Adds the warnings that it does not have yet. Several outputs often share one.
+    pub(super) fn warn(&mut self, warnings: impl Iterator<Item = Warning>) {
+        let mut seen: HashSet<String> = self.warnings.iter().map(|w| w.message.clone()).collect();
+        self.warnings.extend(warnings.filter(|warning| seen.insert(warning.message.clone())));
     }
 }
 

@@ -34,6 +34,8 @@ pub const ROWS: Limit = Limit { what: "the number of rows", max: 1 << 26 };
 pub const LAYERS: Limit = Limit { what: "the number of layers", max: 4096 };
 /// Tokens in a vocabulary.
 pub const TOKENS: Limit = Limit { what: "the size of the vocabulary", max: 4_000_000 };
+/// An array of logits or tokens from another framework.
+pub const SAVED_VALUES: Limit = Limit { what: "the number of values", max: 1 << 29 };
 /// How many times larger than its zstd file a GGUF may be.
 pub const ZSTD_EXPANSION: Limit = Limit { what: "the zstd expansion ratio", max: 256 };
 /// Instructions that rendering a chat template may take.

@@ -58,6 +58,12 @@ impl Model {
     pub fn check_runnable(&self) -> Result<()> {
         self.architecture()?;
         self.vocabulary()?;
+        self.check_decodable()
+    }
+
+    /// Refuses a model whose logits tritpack cannot compute from token ids.
+    pub fn check_decodable(&self) -> Result<()> {
+        self.architecture()?;
         self.tensors.iter().try_for_each(|tensor| match tensor.encoding() {
             Some(encoding) => encoding.check_decodable().map_err(|e| e.in_tensor(&tensor.name)),
             None => Ok(()),

@@ -25,6 +25,18 @@ impl Activations {
     }
 }
 
+// For tritpack's own crates. This is not part of the supported interface.
+#[doc(hidden)]
+impl Activations {
+    /// How many of a row of `columns` activations share a scale.
+    pub fn group(self, columns: usize) -> usize {
+        match self {
+            Self::Token => columns,
+            Self::Group128 => 128,
+        }
+    }
+}
+
 impl std::str::FromStr for Activations {
     type Err = crate::Error;
 
@@ -55,6 +67,8 @@ pub enum Change {
     Embeddings(Encoding),
     /// `--lossy` merged the scales of the named tensor.
     MergedScales(Span, String),
+    /// The `kind=argument` of an entry that a later release wrote. It cannot be repeated.
+    Unknown(String),
 }
 
 impl fmt::Display for Change {
@@ -64,21 +78,32 @@ impl fmt::Display for Change {
             Self::Embeddings(encoding) => write!(f, "embeddings={}", encoding.name.to_lowercase()),
             Self::MergedScales(Span::Tensor, name) => write!(f, "lossy=tensor {name}"),
             Self::MergedScales(Span::Columns(width), name) => write!(f, "lossy={width} {name}"),
+            Self::Unknown(request) => f.write_str(request),
         }
     }
 }
 
 impl Change {
+    /// Reads an entry. One without `kind=` tells of a loss that was tolerated, not asked for.
     fn parse(entry: &str) -> Option<Self> {
-        match entry.split(": ").next()?.split_once('=')? {
-            ("absmean", rule) => rule.parse().ok().map(Self::Absmean),
-            ("embeddings", name) => [Encoding::F16, Encoding::Q8_0, Encoding::Q6_K]
+        let request = entry.split(": ").next()?;
+        let (kind, argument) = request.split_once('=').filter(|(kind, _)| !kind.contains(' '))?;
+        Some(Self::known(kind, argument).unwrap_or_else(|| Self::Unknown(request.to_owned())))
+    }
+
+    fn known(kind: &str, argument: &str) -> Option<Self> {
+        match kind {
+            "absmean" => argument.parse().ok().map(Self::Absmean),
+            "embeddings" => [Encoding::F16, Encoding::Q8_0, Encoding::Q6_K]
                 .into_iter()
-                .find(|encoding| encoding.name.eq_ignore_ascii_case(name))
+                .find(|encoding| encoding.name.eq_ignore_ascii_case(argument))
                 .map(Self::Embeddings),
-            ("lossy", argument) => {
+            "lossy" => {
                 let (span, name) = argument.split_once(' ')?;
-                let span = span.parse().map_or(Span::Tensor, Span::Columns);
+                let span = match span {
+                    "tensor" => Span::Tensor,
+                    width => Span::Columns(width.parse().ok().filter(|&width| width > 0)?),
+                };
                 Some(Self::MergedScales(span, name.to_owned()))
             }
             _ => None,

@@ -5,30 +5,54 @@
 //! float operations, so every level computes the same bits.
 #![allow(unsafe_code)]
 
+/// What the vectors that [`dispatch`] uses can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    /// They are 512 bits wide, and have a fused multiply-add.
+    Wide,
+    /// They are narrower, and have a fused multiply-add.
+    Fused,
+    /// They may have none, and `mul_add` is then a slow call.
+    Plain,
+}
+
+/// The level of this CPU.
+#[inline]
+pub fn level() -> Level {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::is_x86_feature_detected as has;
+        if has!("avx512bw") && has!("avx512vl") && has!("avx512dq") {
+            return Level::Wide;
+        }
+        if has!("avx2") && has!("fma") {
+            return Level::Fused;
+        }
+    }
+    if cfg!(target_arch = "aarch64") { Level::Fused } else { Level::Plain }
+}
+
 /// Calls `work`, which must be marked `#[inline(always)]`, like everything hot that it calls.
 #[inline]
 pub fn dispatch<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     {
-        use std::arch::is_x86_feature_detected as has;
-
         #[target_feature(enable = "avx512bw,avx512vl,avx512dq")]
         fn avx512<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
 
-        #[target_feature(enable = "avx2")]
+        #[target_feature(enable = "avx2,fma")]
         fn avx2<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
 
-        if has!("avx512bw") && has!("avx512vl") && has!("avx512dq") {
-            // SAFETY: the features that `avx512` enables were just detected.
-            return unsafe { avx512(work) };
-        }
-        if has!("avx2") {
-            // SAFETY: the feature that `avx2` enables was just detected.
-            return unsafe { avx2(work) };
+        match level() {
+            // SAFETY: `level` has just detected the features that `avx512` enables.
+            Level::Wide => return unsafe { avx512(work) },
+            // SAFETY: `level` has just detected the features that `avx2` enables.
+            Level::Fused => return unsafe { avx2(work) },
+            Level::Plain => {}
         }
     }
     work()

@@ -26,8 +26,10 @@ pub struct Experts<'a> {
 
 /// Memory that a mixture uses again from layer to layer.
 pub struct Routing {
-    scores: Buffer<f32>,
-    experts: Buffer<u32>,
+    /// The router's scores in the last mixture, by token.
+    pub scores: Buffer<f32>,
+    /// The experts that each token then visited.
+    pub experts: Buffer<u32>,
     shares: Buffer<f32>,
     queues: Buffer<u32>,
     /// The kernel that begins a mixture counts these up from zero, and the one that ends it clears
@@ -35,7 +37,8 @@ pub struct Routing {
     pub(super) queue_lengths: Buffer<u32>,
     /// Whether a mixture was begun and not ended, as happens when memory runs out between the two.
     is_unfinished: bool,
-    hidden: Buffer<f32>,
+    /// The inside of each visited expert, in the same order.
+    pub hidden: Buffer<f32>,
     answers: Buffer<f32>,
 }
 

@@ -1,6 +1,7 @@
 //! A model's description as GGUF metadata, both ways.
 
 pub(crate) mod architecture;
+pub(crate) mod digests;
 pub(crate) mod provenance;
 pub(crate) mod split;
 mod tokenizer_classes;
@@ -39,7 +40,7 @@ pub(crate) fn describe(model: &Model, file_type: Option<u32>) -> Metadata {
         }
     };
     metadata.retain(|key| {
-        !["split.", "bitcos.", "tritpack.digest."].iter().any(|prefix| key.starts_with(prefix))
+        !["split.", "bitcos.", digests::PREFIX].iter().any(|prefix| key.starts_with(prefix))
     });
     match file_type {
         Some(file_type) => metadata.set_count(FILE_TYPE, file_type as usize),

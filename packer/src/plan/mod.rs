@@ -161,11 +161,6 @@ impl Plan {
         }
         warnings
     }
-
-    /// The size that `--zstd` gives the file, found by writing it to a temporary one.
-    pub fn measure_zstd(&self, progress: &Progress) -> Result<u64> {
-        crate::write::measure_zstd(self, progress)
-    }
 }
 
 fn max_scale_error(choices: &[Choice]) -> f32 {

@@ -9,7 +9,7 @@ use super::Choice;
 use crate::Format;
 use crate::header::{self, ALIGNMENT, Encoded, Entry, MAX_DIMENSIONS, MAX_NAME_BYTES};
 use crate::keys::split::Place;
-use crate::keys::{self, provenance};
+use crate::keys::{self, digests};
 use crate::layout::bitcos::{self, Listing};
 
 /// One file.
@@ -135,7 +135,7 @@ impl Parts {
 
     fn digest_keys(&self, digests: impl Iterator<Item = u64>) -> Encoded {
         let entries: Vec<&Entry> = self.entries.iter().flatten().collect();
-        Encoded::new(&provenance::digest_keys(&entries, digests.take(entries.len())))
+        Encoded::new(&digests::write(&self.description, &entries, digests.take(entries.len())))
     }
 
     pub(crate) fn iter(&self) -> std::slice::Iter<'_, Part> {

@@ -7,7 +7,7 @@ use tritpack_ternary::{Encoding, Error, Extent, ReadAt, Result, Shape};
 use super::parts::Part;
 use super::{Stored, owners};
 use crate::header::{Entry, invalid};
-use crate::keys::provenance::Recorded;
+use crate::keys::digests::Recorded;
 use crate::layout::{Packed, TYPES};
 
 /// What a type id stands for in one file.
@@ -167,7 +167,15 @@ pub(super) fn locate(
         };
         let bytes = place().map_err(|e| slot.blame(e))?;
         let Entry { name, dimensions, type_id, .. } = entry.clone();
-        stored.push(Stored { name, bytes, digest: None, dimensions, type_id, kind });
+        stored.push(Stored {
+            name,
+            bytes,
+            digest: None,
+            digest_before_retyping: None,
+            dimensions,
+            type_id,
+            kind,
+        });
     }
     for part in parts {
         let first = part.entries.iter().map(|entry| data_start(part) + entry.offset).min();

@@ -8,6 +8,7 @@ mod model;
 mod owners;
 mod parts;
 
+use std::collections::HashSet;
 use std::hash::Hasher;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,11 +16,12 @@ use std::sync::Arc;
 pub use model::mislabelled_file_type;
 pub use owners::owner_of_type;
 use tritpack_ternary::{
-    Encoding, Error, Extent, Float, Metadata, Progress, ReadAt, Result, Warning,
+    Encoding, Error, Extent, Float, Metadata, Progress, Provenance, ReadAt, Result, Warning, text,
 };
 use twox_hash::XxHash3_64;
 
 use self::directory::Kind;
+use crate::keys::digests::{self, Edits, Recorded};
 use crate::keys::provenance;
 use crate::layout::i2_s;
 use crate::names;
@@ -33,6 +35,8 @@ pub struct Stored {
     pub bytes: Extent,
     /// The digest that the file records for it.
     pub digest: Option<u64>,
+    /// The digest that it had under another type, if its type has changed since.
+    pub digest_before_retyping: Option<u64>,
     /// Outermost first.
     pub(crate) dimensions: Vec<u64>,
     pub(crate) type_id: u32,
@@ -64,6 +68,16 @@ fn assumed_order(stored: &[Stored]) -> Option<Warning> {
     stored.iter().any(is_foreign).then(|| Warning::new("assumed_weight_order", message))
 }
 
+/// Names the keys that are not as tritpack wrote them, if there are any.
+fn edited_keys(edits: &Edits) -> Option<Warning> {
+    const SHOWN: usize = 20;
+    let names = edits.keys.iter().take(SHOWN).map(|key| format!("`{key:.100}`"));
+    let others = (edits.keys.len() > SHOWN).then(|| format!("{} more", edits.keys.len() - SHOWN));
+    let names = text::list(names.chain(others), "and");
+    let message = format!("{names} changed after tritpack wrote the file, by an edit or by damage");
+    (!edits.keys.is_empty()).then(|| Warning::new("metadata_changed", message))
+}
+
 /// An open GGUF file, or all the parts of one.
 pub struct Gguf {
     /// Its path, or what that would be if it were not split.
@@ -74,6 +88,9 @@ pub struct Gguf {
     stored: Vec<Stored>,
     /// The bytes that belong to no header and no tensor.
     padding: Vec<Extent>,
+    /// The tensors that have a digest, and are not there.
+    dropped: Vec<String>,
+    edits: Option<Edits>,
     warnings: Vec<Warning>,
 }
 
@@ -82,19 +99,33 @@ impl Gguf {
     pub fn open(path: &Path, progress: &Progress) -> Result<Self> {
         let mut warnings = Vec::new();
         let parts::Opened { whole, metadata, parts } = parts::open(path, progress, &mut warnings)?;
-        let recorded = provenance::read_digests(&metadata).map_err(|e| e.in_file(path))?;
+        let recorded = digests::read_tensors(&metadata).map_err(|e| e.in_file(path))?;
+        let entries = parts.iter().flat_map(|part| &part.entries);
+        let edits = Edits::find(&metadata, &parts[0].digests, entries);
+        let mut edits = edits.map_err(|e| e.in_file(path))?;
         let (mut stored, padding) = directory::locate(&parts, &recorded)?;
-        let record = |stored: &Stored| recorded.get(stored.name.as_str()).copied();
-        let is_retyped = |stored: &&Stored| {
-            record(stored).and_then(|record| record.type_id).is_some_and(|id| id != stored.type_id)
-        };
-        if let Some(retyped) = stored.iter().find(is_retyped) {
+
+        for stored in &mut stored {
+            let record = recorded.get(stored.name.as_str());
+            let is_retyped =
+                |record: &&Recorded| record.type_id.is_some_and(|id| id != stored.type_id);
+            stored.digest_before_retyping = record.filter(is_retyped).map(|record| record.digest);
+            stored.digest = record.map(|record| record.digest);
+        }
+        let present: HashSet<&str> = stored.iter().map(|stored| stored.name.as_str()).collect();
+        let dropped = recorded.keys().filter(|name| !present.contains(*name));
+        let mut dropped: Vec<String> = dropped.map(|&name| name.to_owned()).collect();
+        dropped.sort();
+        if let Some(retyped) = stored.iter().find(|stored| stored.digest_before_retyping.is_some())
+        {
             let message = "has another type than when tritpack wrote it: another program has \
                            rewritten the file, and its digests no longer apply";
             warnings.push(Warning::about(&retyped.name, "stale_digests", message));
-        } else {
-            stored.iter_mut().for_each(|stored| stored.digest = record(stored).map(|r| r.digest));
+            stored.iter_mut().for_each(|stored| stored.digest = None);
+            dropped.clear();
+            edits = None;
         }
+        warnings.extend(edits.as_ref().and_then(edited_keys));
         warnings.extend(assumed_order(&stored));
         Ok(Self {
             path: whole,
@@ -103,6 +134,8 @@ impl Gguf {
             metadata: Arc::new(metadata),
             stored,
             padding,
+            dropped,
+            edits,
             warnings,
         })
     }
@@ -117,6 +150,26 @@ impl Gguf {
         &self.stored
     }
 
+    /// The files that it consists of.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// The tensors that tritpack wrote, and that the file no longer has.
+    pub fn dropped(&self) -> &[String] {
+        &self.dropped
+    }
+
+    /// What was done to the header since tritpack wrote it, if the file has a record of that.
+    pub fn edits(&self) -> Option<&Edits> {
+        self.edits.as_ref()
+    }
+
+    /// What the file says of its past, whether or not it holds a model.
+    pub fn provenance(&self) -> Result<Provenance> {
+        provenance::read(&self.metadata, names::file_name(&self.path), "unpacked")
+    }
+
     /// Refuses a file with anything but zeros between and behind its tensors.
     pub fn check_padding(&self) -> Result<()> {
         let stray = || Error::damaged("invalid_padding", "the padding between tensors is not zero");
@@ -124,9 +177,13 @@ impl Gguf {
         self.padding.iter().try_for_each(|padding| padding.for_pieces(check))
     }
 
-    /// Refuses a file with a tensor that has changed since its digest was recorded.
+    /// Refuses a file with a tensor that has changed or gone since its digest was recorded.
     pub fn check_digests(&self, progress: &Progress) -> Result<()> {
         use rayon::prelude::*;
+        if let Some(name) = self.dropped.first() {
+            let error = Error::damaged("digest_mismatch", "the file records it, but lacks it");
+            return Err(error.in_tensor(name));
+        }
         let recorded = || self.stored.par_iter().filter(|stored| stored.digest.is_some());
         progress.begin("checking digests", recorded().map(|stored| stored.bytes.size()).sum());
         let fault = recorded().find_map_first(|stored| match stored.compute_digest(progress) {

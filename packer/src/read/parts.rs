@@ -6,7 +6,7 @@ use tritpack_ternary::{
     Error, Extent, InputFile, Metadata, Progress, ReadAt, Result, Warning, limits,
 };
 
-use crate::header::{Entry, Header, invalid};
+use crate::header::{Entry, Header, KeyDigest, invalid};
 use crate::keys::split::Place;
 use crate::{compressed, names};
 
@@ -16,6 +16,7 @@ pub(super) struct Part {
     pub file_bytes: u64,
     /// The GGUF, decompressed if need be.
     pub content: Extent,
+    pub digests: Vec<KeyDigest>,
     pub entries: Vec<Entry>,
     pub header_end: u64,
     pub alignment: u64,
@@ -37,9 +38,10 @@ fn open_part(
     let file_bytes = file.size();
     let read = || {
         let content = compressed::open(file, path, progress, warnings)?;
-        let Header { metadata, entries, end, alignment } = Header::read(&content)?;
-        let (path, place) = (path.to_owned(), Place::read(&metadata)?);
-        let part = Part { path, file_bytes, content, entries, header_end: end, alignment };
+        let Header { metadata, digests, entries, end, alignment } = Header::read(&content)?;
+        let path = path.to_owned();
+        let place = Place::read(&metadata)?;
+        let part = Part { path, file_bytes, content, digests, entries, header_end: end, alignment };
         Ok((part, metadata, place))
     };
     read().map_err(|e: Error| e.in_file(path))

@@ -66,7 +66,11 @@ fn any_format_repacks_to_any_other_at_the_predicted_size() {
             gguf.check_digests(&progress).and_then(|()| gguf.check_padding()).unwrap();
             current = gguf.model(None).unwrap();
             assert_same_weights(&mut random, &current, &source);
-            let size = if zstd { plan.measure_zstd(&progress).unwrap() } else { plan.file_bytes() };
+            let size = if zstd {
+                crate::measure_zstd(&plan, &progress).unwrap()
+            } else {
+                plan.file_bytes()
+            };
             assert_eq!(current.file_bytes, size, "{format}");
             folders.push(folder);
         }
@@ -126,6 +130,9 @@ fn weights_that_change_after_their_survey_are_a_fault_not_a_file() {
         let mut plan =
             plan(&model(vec![weights(1, 0.0)]), format, &PlanOptions::default()).unwrap();
         plan.model.tensors[0] = later;
-        assert_eq!(plan.measure_zstd(&Progress::default()).unwrap_err().code(), "source_changed");
+        assert_eq!(
+            crate::measure_zstd(&plan, &Progress::default()).unwrap_err().code(),
+            "source_changed"
+        );
     }
 }

@@ -8,6 +8,7 @@ use tritpack_ternary::{
 };
 
 use crate::header::Header;
+use crate::keys::digests;
 use crate::keys::split::Place;
 use crate::{Gguf, Plan, Stored, compressed, names};
 
@@ -75,7 +76,9 @@ pub(super) fn same_meaning(old: &[&Path], new: &[&Path], progress: &Progress) ->
             }
         }
         old_file.check_padding()?;
-        Ok(keeps_every_key(old_file.metadata(), new_file.metadata())
+        old_file.check_digests(progress)?;
+        Ok(old_file.edits().is_none_or(|edits| edits.keys.is_empty())
+            && keeps_every_key(old_file.metadata(), new_file.metadata())
             && adds_no_setting(&old_file, &new_file)?
             && same_tensors(old_file.stored(), new_file.stored(), progress)?)
     };
@@ -86,6 +89,8 @@ fn keeps_every_key(old: &Metadata, new: &Metadata) -> bool {
     let may_differ = |key: &str, value: &Value| match key {
         // The tensors are compared themselves, so the words for what was done to them may change.
         VERSION | "tritpack.changes" => true,
+        // The digests follow from what is compared here.
+        _ if key.starts_with(digests::PREFIX) => true,
         // This value names none, and `adds_no_setting` compares what is assumed in its place.
         PRE_TOKENIZER => value.as_str() == Some("default"),
         _ => false,

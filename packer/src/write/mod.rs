@@ -83,7 +83,8 @@ fn while_syncing<'a>(
     files.try_for_each(|output| output.with(File::sync_all))
 }
 
-pub(crate) fn measure_zstd(plan: &Plan, progress: &Progress) -> Result<u64> {
+/// The size that `--zstd` gives the file of `plan`, found by writing it to a temporary one.
+pub fn measure_zstd(plan: &Plan, progress: &Progress) -> Result<u64> {
     let folder = std::env::temp_dir();
     let scratch = Scratch::new(plan, &folder, &folder)?;
     fill(&[(plan, &scratch.parts)], progress)?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tritpack_kernels::{Area, Arena, HeadCache, floats};
-use tritpack_ternary::{Architecture, Layer, Pairing, Result};
+use tritpack_ternary::{Architecture, Attention as Spec, Layer, Pairing, Result};
 
 use super::products::Workers;
 use super::weights::Vector;
@@ -161,6 +161,50 @@ enum Kind {
     Value,
 }
 
+impl Kind {
+    /// Where a head of a token is among the projected ones of a rank that has `own`.
+    fn place(self, own: &Heads, token: usize, head: usize) -> usize {
+        let Heads { queries, keys } = own;
+        let in_row = match self {
+            Self::Query => head - queries.start,
+            Self::Key => queries.len() + head - keys.start,
+            Self::Value => queries.len() + keys.len() + head - keys.start,
+        };
+        token * (queries.len() + 2 * keys.len()) + in_row
+    }
+}
+
+/// The projected heads of all ranks, in the rows that one rank alone would have.
+pub(super) fn all_heads(spec: &Spec, ranks: &Ranks, projected: &[f32], tokens: usize) -> Vec<f32> {
+    let own = Heads::of(spec, ranks);
+    let size = spec.head_size;
+    let group = spec.heads / spec.kv_heads;
+    // Only query heads are shared out evenly, so each one travels with its key and its value.
+    let mut triples = vec![0.0; tokens * spec.heads * 3 * size];
+    let start = |token: usize, query: usize, kind: Kind| {
+        ((token * spec.heads + query) * 3 + kind as usize) * size
+    };
+    let kinds = [(Kind::Query, 1), (Kind::Key, group), (Kind::Value, group)];
+    for token in 0..tokens {
+        for query in own.queries.clone() {
+            for (kind, sharing) in kinds {
+                let head = &projected[kind.place(&own, token, query / sharing) * size..][..size];
+                triples[start(token, query, kind)..][..size].copy_from_slice(head);
+            }
+        }
+    }
+    ranks.gather(&mut triples, spec.heads * 3 * size, 3 * size);
+    let mut all = Vec::new();
+    for token in 0..tokens {
+        for (kind, sharing) in kinds {
+            for query in (0..spec.heads).step_by(sharing) {
+                all.extend(&triples[start(token, query, kind)..][..size]);
+            }
+        }
+    }
+    all
+}
+
 /// This rank's projected heads, and what is done to them before they are used.
 struct Source<'a> {
     step: &'a Attend<Vector>,
@@ -173,15 +217,8 @@ struct Source<'a> {
 impl Source<'_> {
     /// Writes a head of a token with its bias, norm and rotation. `head` counts over all ranks.
     fn read(&self, token: usize, kind: Kind, head: usize, out: &mut [f32]) {
-        let Heads { queries, keys } = &self.heads;
         let size = out.len();
-        let place = match kind {
-            Kind::Query => head - queries.start,
-            Kind::Key => queries.len() + head - keys.start,
-            Kind::Value => queries.len() + keys.len() + head - keys.start,
-        };
-        let heads_in_row = queries.len() + 2 * keys.len();
-        out.copy_from_slice(&self.projected[(token * heads_in_row + place) * size..][..size]);
+        out.copy_from_slice(&self.projected[kind.place(&self.heads, token, head) * size..][..size]);
         if let Some(biases) = &self.step.biases {
             floats::add_scaled(out, &biases[kind as usize][head * size..], 1.0);
         }

@@ -19,7 +19,7 @@ struct Visit {
 #[derive(Default)]
 pub(super) struct Experts {
     token_inputs: Vec<Input>,
-    scores: Vec<f32>,
+    pub scores: Vec<f32>,
     /// Sorted by expert. The buffers below have a row for each.
     visits: Vec<Visit>,
     hidden: Vec<f32>,
@@ -66,6 +66,23 @@ fn jobs<'a>(
 }
 
 impl Experts {
+    /// The last mixture's visits, each with its row in the buffers, in the order of the tokens.
+    fn by_token(&self) -> Vec<(usize, &Visit)> {
+        let mut visits: Vec<_> = self.visits.iter().enumerate().collect();
+        visits.sort_by_key(|(_, visit)| visit.token);
+        visits
+    }
+
+    pub fn choices(&self) -> Vec<f32> {
+        self.by_token().into_iter().map(|(_, visit)| visit.expert as f32).collect()
+    }
+
+    pub fn hidden_by_token(&self) -> Vec<f32> {
+        let width = self.hidden.len() / self.visits.len();
+        let rows = self.by_token().into_iter().map(|(row, _)| &self.hidden[row * width..][..width]);
+        rows.flatten().copied().collect()
+    }
+
     /// Adds what its experts say to each row of `residual`.
     pub fn run(
         &mut self,

@@ -26,6 +26,7 @@ use crate::rope::Frequencies;
 use crate::settings::Settings;
 use crate::shard::Shard;
 use crate::steps::{Program, Step};
+use crate::trace::{Output, Rounding};
 
 /// Enough tokens to pay for unpacking the weights. Their int8 activations still fit a 1 MB L2
 /// cache at a width of 4,096.
@@ -41,6 +42,7 @@ pub(crate) struct Cpu {
     embedding: Tensor,
     steps: Vec<Step<Vector, Group>>,
     footprint: Footprint,
+    rounding: Rounding,
     space: Workspace,
 }
 
@@ -70,6 +72,7 @@ impl Cpu {
             embedding: shard.tensor(TensorId::outer(Slot::Embedding)).clone(),
             steps,
             footprint: weights.tally.footprint(kernel.name(), layout),
+            rounding: weights.rounding(program, model.activations),
             space: Workspace::new(workers, ranks.clone(), architecture.width),
             architecture,
         })
@@ -94,6 +97,10 @@ impl Backend for Cpu {
         &self.footprint
     }
 
+    fn rounding(&self) -> &Rounding {
+        &self.rounding
+    }
+
     fn batch_size(&self) -> usize {
         BATCH_SIZE
     }
@@ -115,6 +122,10 @@ impl Backend for Cpu {
             }
         }
         Ok(())
+    }
+
+    fn read(&mut self, step: usize, output: Output, width: usize) -> Result<Vec<f32>> {
+        Ok(self.space.read(&self.steps[step], output, width))
     }
 
     fn logits(&mut self, _: &Batch) -> Result<&[f32]> {

@@ -2,11 +2,12 @@
 
 use rayon::prelude::*;
 use tritpack_kernels::Matrix;
-use tritpack_ternary::{Result, TensorId};
+use tritpack_ternary::{Activations, Encoding, Result, TensorId};
 
 use crate::backend::Tally;
 use crate::shard::{Shard, of_each_expert};
 use crate::steps::{Loader, Matrices, Program, Step};
+use crate::trace::Rounding;
 
 pub(super) type Vector = Vec<f32>;
 
@@ -43,6 +44,21 @@ impl InMemory<'_> {
         let mut steps = steps?;
         steps.push(head?);
         Ok(steps)
+    }
+
+    /// Ternary matrices take int8 activations, and so do those in Q8_0, block by block.
+    pub fn rounding(&self, program: &Program, activations: Activations) -> Rounding {
+        let group = |&id: &TensorId| {
+            let tensor = self.shard.tensor(id);
+            match tensor.encoding() {
+                None => Some((id, activations.group(tensor.shape.columns()))),
+                Some(Encoding::Q8_0) => Some((id, Encoding::Q8_0.block)),
+                Some(_) => None,
+            }
+        };
+        let ids = program.steps.iter().flat_map(Step::matrices).flat_map(Matrices::ids);
+        let int8_groups = ids.filter_map(group).collect();
+        Rounding { int8_groups, cache_in_f16: true, queries_in_f16: false }
     }
 
     fn experts(&self, id: TensorId) -> Result<Vec<Matrix>> {

@@ -3,13 +3,14 @@
 use tritpack_kernels::{Input, Matrix};
 use tritpack_ternary::{Result, Tensor};
 
-use super::attention::Attention;
+use super::attention::{self, Attention};
 use super::experts::Experts;
 use super::products::{Epilogue, Job, Workers};
 use super::weights::{Group, Vector};
 use crate::batch::{Batch, keep_rows};
 use crate::ranks::Ranks;
-use crate::steps::{Attend, Buffer, Finish, Mixture, Projection};
+use crate::steps::{Attend, Buffer, Finish, Mixture, Projection, Step};
+use crate::trace::Output;
 
 /// Memory that every pass uses again. Each buffer has a row for each token.
 pub(super) struct Workspace {
@@ -59,10 +60,8 @@ impl Workspace {
     pub fn project(&mut self, step: &Projection<Vector, Group>) {
         let values = match step.input {
             Buffer::Residual => &self.residual,
-            Buffer::Projected => &self.projected,
             Buffer::Mixed => &self.mixed,
             Buffer::Hidden => &self.hidden,
-            Buffer::Logits => &self.logits,
         };
         let matrices: Vec<&Matrix> = step.matrices.firsts().collect();
         let rows = values.chunks(step.columns);
@@ -116,6 +115,27 @@ impl Workspace {
         for buffer in [&mut self.residual, &mut self.mixed] {
             let width = buffer.len() / batch.tokens.len();
             keep_rows(buffer, width, batch.wanted_rows());
+        }
+    }
+
+    /// An output of `step`, which has just run, over all ranks.
+    pub fn read(&mut self, step: &Step<Vector, Group>, output: Output, width: usize) -> Vec<f32> {
+        match (output, step) {
+            (Output::Residual, _) => self.residual.clone(),
+            (Output::Mixed, _) => self.mixed.clone(),
+            (Output::Projected, Step::Attend(step)) => {
+                let tokens = self.residual.len() / self.width;
+                attention::all_heads(&step.spec, &self.ranks, &self.projected, tokens)
+            }
+            (Output::Projected, _) => unreachable!("only a mixer's step shows its input"),
+            (Output::Scores, _) => self.experts.scores.clone(),
+            (Output::Choices, _) => self.experts.choices(),
+            (Output::Hidden, Step::Experts(_)) => self.experts.hidden_by_token(),
+            (Output::Hidden, _) => self.hidden.clone(),
+            (Output::Logits, _) => {
+                self.ranks.gather(&mut self.logits, width, 1);
+                self.logits.clone()
+            }
         }
     }
 

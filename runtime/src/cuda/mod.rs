@@ -18,6 +18,7 @@ use crate::rope::Frequencies;
 use crate::settings::Settings;
 use crate::shard::Shard;
 use crate::steps::{Program, Step};
+use crate::trace::{Output, Rounding};
 
 /// Enough tokens for a 2B model's narrowest product to fill a large card. It bounds the workspace.
 const BATCH_SIZE: usize = 2048;
@@ -28,6 +29,7 @@ pub(crate) struct Cuda {
     embedding: Packed,
     steps: Vec<Step<Vector, Packed>>,
     footprint: Footprint,
+    rounding: Rounding,
     space: Workspace,
 }
 
@@ -58,14 +60,19 @@ impl Cuda {
                 .embedding()
                 .inspect(|embedding| footprint.weight_bytes += embedding.bytes())?,
         };
+        let rounding = loader.rounding(program, model.activations);
         let space = Workspace::new(&gpu, model.activations, architecture.norm_epsilon);
-        Ok(Self { gpu, architecture, embedding, steps, footprint, space })
+        Ok(Self { gpu, architecture, embedding, steps, footprint, rounding, space })
     }
 }
 
 impl Backend for Cuda {
     fn footprint(&self) -> &Footprint {
         &self.footprint
+    }
+
+    fn rounding(&self) -> &Rounding {
+        &self.rounding
     }
 
     fn batch_size(&self) -> usize {
@@ -87,6 +94,10 @@ impl Backend for Cuda {
             Step::Narrow => Ok(()),
             Step::Experts(mixture) => space.mix_experts(mixture),
         })
+    }
+
+    fn read(&mut self, step: usize, output: Output, width: usize) -> Result<Vec<f32>> {
+        self.space.read(output, width, matches!(self.steps[step], Step::Experts(_)))
     }
 
     fn logits(&mut self, batch: &Batch) -> Result<&[f32]> {

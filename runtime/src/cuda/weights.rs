@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use tritpack_kernels::Layout;
 use tritpack_kernels::cuda::{self, Gpu, Matrix, Part, Stack};
-use tritpack_ternary::{Axis, Progress, Result, Slot, Survey, TensorId};
+use tritpack_ternary::{Activations, Axis, Progress, Result, Slot, Survey, TensorId};
 
 use crate::backend::Tally;
 use crate::shard::Shard;
-use crate::steps::{Loader, Matrices};
+use crate::steps::{Loader, Matrices, Program, Step};
+use crate::trace::Rounding;
 
 pub(super) type Vector = cuda::Buffer<f32>;
 
@@ -53,6 +54,15 @@ impl OnDevice<'_> {
         let survey = tensor.is_ternary().then(|| Survey::of(tensor, self.progress)).transpose()?;
         let stack = Stack::Rows(&[(tensor, survey.as_ref())]);
         Matrix::load(self.gpu, stack, self.layout_of(id), self.progress).map(Arc::new)
+    }
+
+    /// Matrices that are packed together take int8 activations if all of them are ternary.
+    pub fn rounding(&self, program: &Program, activations: Activations) -> Rounding {
+        let tensor = |id: TensorId| self.shard.tensor(id);
+        let packed = program.steps.iter().flat_map(Step::matrices).map(Matrices::ids);
+        let ternary = packed.filter(|ids| ids.iter().all(|&id| tensor(id).is_ternary())).flatten();
+        let groups = ternary.map(|&id| (id, activations.group(tensor(id).shape.columns())));
+        Rounding { int8_groups: groups.collect(), cache_in_f16: true, queries_in_f16: true }
     }
 
     /// There is one rank, so its part of a tensor is all of it.

@@ -12,6 +12,7 @@ use crate::backend::{cache_overflow, check_finite};
 use crate::batch::{Batch, keep_rows};
 use crate::rope::Frequencies;
 use crate::steps::{Attend, Buffer, Finish, Mixture, Projection};
+use crate::trace::Output;
 
 /// What a sequence keeps between passes.
 pub(super) struct Caches {
@@ -146,6 +147,29 @@ impl Workspace {
             factor: step.factor,
         };
         self.routing.mix(&mut self.products, &experts, self.tokens.tokens(), &mut self.residual)
+    }
+
+    /// An output of the step that has just run, which `is_of_experts` or not.
+    pub fn read(&self, output: Output, width: usize, is_of_experts: bool) -> Result<Vec<f32>> {
+        check_caches(self.tokens.finish()?.overflow)?;
+        let count = self.tokens.tokens() * width;
+        let buffer = match output {
+            Output::Residual => &self.residual,
+            Output::Projected => &self.projected,
+            Output::Mixed => &self.mixed,
+            Output::Scores => &self.routing.scores,
+            Output::Hidden if is_of_experts => &self.routing.hidden,
+            Output::Hidden => &self.hidden,
+            Output::Logits => &self.logits,
+            Output::Choices => {
+                let mut experts = vec![0; count];
+                self.routing.experts.read(&mut experts)?;
+                return Ok(experts.into_iter().map(|expert| expert as f32).collect());
+            }
+        };
+        let mut values = vec![0.0; count];
+        buffer.read(&mut values)?;
+        Ok(values)
     }
 
     pub fn logits(&mut self, batch: &Batch, vocabulary: usize) -> Result<&[f32]> {

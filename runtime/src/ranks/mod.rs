@@ -115,7 +115,7 @@ impl Ranks {
     }
 
     /// Completes rows of `width` values, of which each rank has its share in steps of `unit`.
-    pub(crate) fn gather(&self, rows: &mut [f32], width: usize, unit: usize) {
+    pub fn gather(&self, rows: &mut [f32], width: usize, unit: usize) {
         let Some((world, mut exchange)) = self.locked().filter(|_| !rows.is_empty()) else {
             return;
         };

@@ -11,14 +11,14 @@ use reqwest::{StatusCode, Url, redirect};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tritpack_kernels::floats;
+use tritpack_runtime::{Decoder, Divergence, Tokenizer, likeliest, log_total};
 use tritpack_ternary::{Error, Progress, Result};
 
-use crate::Tokenizer;
-use crate::score::{Divergence, log_total};
+use super::{USUAL_KL, judge};
+use crate::{Check, Request, text};
 
 /// How far along the text to ask, one request a position.
-pub(super) const POSITIONS: usize = 64;
+const POSITIONS: usize = 64;
 /// The tokens whose probabilities are compared one by one. The rest count as one outcome.
 const CANDIDATES: usize = 32;
 const MAX_ANSWER_BYTES: u64 = 16 << 20;
@@ -58,7 +58,33 @@ struct Candidate {
     logprob: Option<f64>,
 }
 
-pub(super) struct Server<'a> {
+/// The check `server`, over the first of `tokens`.
+pub(crate) fn check(
+    decoder: &mut Decoder,
+    tokenizer: &Tokenizer,
+    tokens: &[u32],
+    request: &Request,
+    progress: &Progress,
+) -> Result<Check> {
+    let (address, patience) = request.server.expect("only a named server is checked");
+    let tokens = &tokens[..tokens.len().min(POSITIONS)];
+    let logits = decoder.all_logits(tokens)?;
+    // Every rank had to decode, but only one needs to ask the server.
+    if request.settings.ranks.rank() > 0 {
+        return Ok(Check::passed("server", "rank 0 asks the server"));
+    }
+    let server = Server::new(address, patience, progress)?;
+    if let Some(difference) = server.compare_tokens(tokenizer, text::BUILT_IN)? {
+        return Ok(Check::failed("server", difference));
+    }
+    let limit = request.gates.max_kl.unwrap_or(USUAL_KL);
+    Ok(match server.compare_predictions(tokens, &logits)? {
+        Ok(divergence) => judge("server", divergence, Some(limit)),
+        Err(difference) => Check::failed("server", difference),
+    })
+}
+
+struct Server<'a> {
     client: Client,
     root: String,
     patience: Duration,
@@ -66,7 +92,7 @@ pub(super) struct Server<'a> {
 }
 
 impl<'a> Server<'a> {
-    pub fn new(address: &str, patience: Duration, progress: &'a Progress) -> Result<Self> {
+    fn new(address: &str, patience: Duration, progress: &'a Progress) -> Result<Self> {
         let url =
             if address.contains("://") { address.to_owned() } else { format!("http://{address}") };
         if !Url::parse(&url).is_ok_and(|url| matches!(url.scheme(), "http" | "https")) {
@@ -83,7 +109,7 @@ impl<'a> Server<'a> {
     }
 
     /// Describes the first token of `text` that the server has differently.
-    pub fn compare_tokens(&self, tokenizer: &Tokenizer, text: &str) -> Result<Option<String>> {
+    fn compare_tokens(&self, tokenizer: &Tokenizer, text: &str) -> Result<Option<String>> {
         self.progress.begin("waiting for the server", 1);
         let theirs = self
             .post::<Tokens>("/tokenize", &json!({ "content": text, "add_special": true }))?
@@ -98,7 +124,7 @@ impl<'a> Server<'a> {
     }
 
     /// How far the server is from `logits`, our rows for `tokens`, or why it cannot be our model.
-    pub fn compare_predictions(
+    fn compare_predictions(
         &self,
         tokens: &[u32],
         logits: &[f32],
@@ -117,7 +143,10 @@ impl<'a> Server<'a> {
             let Some(theirs) = theirs.map(|p| p.top_logprobs).filter(|top| !top.is_empty()) else {
                 continue;
             };
-            let (total, mut kl, mut rest) = (log_total(ours), 0.0, (1.0, 1.0));
+            let total = log_total(ours);
+            let mut kl = 0.0;
+            // The probability of all other tokens, on the server and here.
+            let mut rest = (1.0, 1.0);
             for candidate in &theirs {
                 let (Some(p), Some(&q)) = (candidate.logprob, ours.get(candidate.id)) else {
                     return Ok(Err(format!(
@@ -131,7 +160,7 @@ impl<'a> Server<'a> {
             }
             // The server sums in f32, so smaller remainders than this are noise.
             let (p, q) = (f64::max(rest.0, 1e-6), f64::max(rest.1, 1e-6));
-            divergence.record(kl + p * (p / q).ln(), theirs[0].id == floats::argmax(ours));
+            divergence.record(kl + p * (p / q).ln(), theirs[0].id == likeliest(ours));
         }
         if 2 * divergence.positions < tokens.len() {
             return Err(self.other_shape("/v1/completions", "it gives no token probabilities"));
@@ -141,7 +170,9 @@ impl<'a> Server<'a> {
 
     /// Asks until the server is neither loading nor busy, or patience runs out.
     fn post<T: DeserializeOwned>(&self, route: &str, question: &Value) -> Result<T> {
-        let (start, root, seconds) = (Instant::now(), &self.root, self.patience.as_secs());
+        let start = Instant::now();
+        let root = &self.root;
+        let seconds = self.patience.as_secs();
         loop {
             let mut request =
                 self.client.post(format!("{root}{route}")).json(question).timeout(self.patience);
@@ -163,7 +194,8 @@ impl<'a> Server<'a> {
                     )
                 }
             })?;
-            let (status, mut body) = (response.status(), Vec::new());
+            let status = response.status();
+            let mut body = Vec::new();
             response.take(MAX_ANSWER_BYTES).read_to_end(&mut body).map_err(|_| silent())?;
             let reason = serde_json::from_slice::<Value>(&body).unwrap_or_default();
             let reason = reason["error"]["message"].as_str().unwrap_or("no reason given");

@@ -1,0 +1,224 @@
+//! Compares two tensors weight by weight, a band of rows at a time.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+use tritpack_ternary::{Band, Encoding, Float, Progress, Result, bands, simd};
+
+use super::pairs::Pair;
+
+/// Whose scales a format may have rounded to F16, which is the one change that a format may make.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ScaleRounding {
+    /// The first tensor's, which was made from the second.
+    InA,
+    /// Either one's.
+    InEither,
+}
+
+impl ScaleRounding {
+    fn is_same(self, a: f32, b: f32) -> bool {
+        let is_rounded = |from: f32, to: f32| to != 0.0 && to == f16::from_f32(from).to_f32();
+        a == b || is_rounded(b, a) || (self == Self::InEither && is_rounded(a, b))
+    }
+}
+
+/// A weight that differs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Example {
+    pub row: usize,
+    pub column: usize,
+    pub a: f32,
+    pub b: f32,
+}
+
+/// How the second tensor of a pair differs from the first.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Changes {
+    /// Where both are ternary, the trits that differ, by their values in the two, each plus one.
+    pub flips: [[u64; 3]; 3],
+    /// The other weights that differ. Where both are ternary, they differ in their scale alone.
+    pub changed: u64,
+    /// The largest change of a scale, as a share of the first one.
+    pub scale_change: f32,
+    /// The first weight that differs.
+    pub first: Option<Example>,
+    /// Whether some row differs by more than storing it in the first tensor's type can explain.
+    pub is_beyond_type: bool,
+}
+
+impl Changes {
+    /// Reads both tensors, and advances `progress` by the weights of one.
+    pub fn between(pair: &Pair, rounding: ScaleRounding, progress: &Progress) -> Result<Self> {
+        let shape = &pair.a.shape;
+        let columns = shape.columns();
+        let is_vector = shape.dimensions().len() == 1;
+        let step = if is_vector { 1 } else { pair.row_step() };
+        let mut changes = Self::default();
+        let mut both = [Band::new(columns), Band::new(columns)];
+        let mut start = 0;
+        for band in bands(0..shape.rows(), columns) {
+            // A band ends with a whole head, whose rows may be in another order on each side.
+            let rows = start..band.end / step * step;
+            start = rows.end;
+            if rows.is_empty() {
+                continue;
+            }
+            if pair.a.is_ternary() && pair.b.is_ternary() && !is_vector {
+                pair.a.read_band(rows.clone(), &mut both[0])?;
+                pair.b.read_band(rows.clone(), &mut both[1])?;
+                changes.add_trits(pair, rows.clone(), &both, rounding);
+            } else if !have_equal_bytes(pair, rows.clone())? {
+                changes.add_values(pair, rows.clone(), rounding)?;
+            }
+            progress.advance((rows.len() * columns) as u64)?;
+        }
+        Ok(changes)
+    }
+
+    /// The trits that differ.
+    pub fn flipped(&self) -> u64 {
+        self.flips.as_flattened().iter().sum()
+    }
+
+    fn add_trits(
+        &mut self,
+        pair: &Pair,
+        rows: Range<usize>,
+        both: &[Band; 2],
+        rounding: ScaleRounding,
+    ) {
+        let [a, b] = both;
+        for row in rows.clone() {
+            let in_a = row - rows.start;
+            let in_b = pair.row_in_b(row) - rows.start;
+            let trits = (a.row(in_a), b.row(in_b));
+            let before = self.flipped() + self.changed;
+            if trits.0 != trits.1 {
+                self.count_flips(trits.0, trits.1);
+            }
+            // Both lists of runs go from left to right, so one walk meets every overlap.
+            let (mut a_runs, mut b_runs) = (a.runs(in_a), b.runs(in_b));
+            while let ([first, a_rest @ ..], [second, b_rest @ ..]) = (a_runs, b_runs) {
+                if !rounding.is_same(first.scale, second.scale) {
+                    let shared = first.first.max(second.first)..=first.last.min(second.last);
+                    let is_kept = |c: &usize| trits.0[*c] != 0 && trits.0[*c] == trits.1[*c];
+                    let count = shared.map(|column| column as usize).filter(is_kept).count();
+                    if count > 0 {
+                        self.changed += count as u64;
+                        let change = (second.scale / first.scale - 1.0).abs();
+                        self.scale_change = self.scale_change.max(change);
+                    }
+                }
+                if first.last <= second.last { a_runs = a_rest } else { b_runs = b_rest }
+            }
+            if self.first.is_none() && self.flipped() + self.changed > before {
+                let mut values = [vec![0.0; a.columns()], vec![0.0; a.columns()]];
+                a.values(in_a, &mut values[0]);
+                b.values(in_b, &mut values[1]);
+                self.first =
+                    unequal(row, &values[0], &values[1], |a, b| rounding.is_same(a, b)).next();
+                self.is_beyond_type = true;
+            }
+        }
+    }
+
+    fn count_flips(&mut self, a: &[i8], b: &[i8]) {
+        simd::dispatch(
+            #[inline(always)]
+            || {
+                for (from, to) in [(-1, 0), (-1, 1), (0, -1), (0, 1), (1, -1), (1, 0)] {
+                    let flips = a.iter().zip(b).map(|(&a, &b)| u32::from((a == from) & (b == to)));
+                    self.flips[(from + 1) as usize][(to + 1) as usize] +=
+                        u64::from(flips.sum::<u32>());
+                }
+            },
+        );
+    }
+
+    fn add_values(
+        &mut self,
+        pair: &Pair,
+        rows: Range<usize>,
+        rounding: ScaleRounding,
+    ) -> Result<()> {
+        let columns = pair.a.shape.columns();
+        let mut a = vec![0.0; rows.len() * columns];
+        let mut b = a.clone();
+        pair.a.read_values(rows.clone(), &mut a)?;
+        pair.b.read_values(rows.clone(), &mut b)?;
+        let is_vector = pair.a.shape.dimensions().len() == 1;
+        if is_vector {
+            b = (0..columns).map(|place| b[pair.row_in_b(place)]).collect();
+        }
+        // Floats that spell out trits have their scale rounded like any other format's.
+        let has_scales =
+            pair.b.is_ternary() || (rounding == ScaleRounding::InEither && pair.a.is_ternary());
+        let is_same = |a: f32, b: f32| a == b || (has_scales && rounding.is_same(a, b));
+        for (row, a) in rows.clone().zip(a.chunks(columns)) {
+            let in_b = if is_vector { 0 } else { pair.row_in_b(row) - rows.start };
+            let b = &b[in_b * columns..][..columns];
+            let count = a.iter().zip(b).filter(|&(&a, &b)| !is_same(a, b)).count();
+            if count > 0 {
+                self.changed += count as u64;
+                self.first = self.first.or_else(|| unequal(row, a, b, is_same).next());
+                let stored_as = pair.a.encoding().filter(|&own| Some(own) != pair.b.encoding());
+                self.is_beyond_type |= !stored_as.is_some_and(|own| is_within_error(own, a, b));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn unequal<'a>(
+    row: usize,
+    a: &'a [f32],
+    b: &'a [f32],
+    is_same: impl Fn(f32, f32) -> bool + 'a,
+) -> impl Iterator<Item = Example> + 'a {
+    let all =
+        a.iter().zip(b).enumerate().map(move |(column, (&a, &b))| Example { row, column, a, b });
+    all.filter(move |example| !is_same(example.a, example.b))
+}
+
+/// Whether two dense tensors have the same bytes in the same order, which spares decoding them.
+fn have_equal_bytes(pair: &Pair, rows: Range<usize>) -> Result<bool> {
+    let encoding = pair.a.encoding();
+    if encoding.is_none() || encoding != pair.b.encoding() || pair.row_step() > 1 {
+        return Ok(false);
+    }
+    let mut are_equal = true;
+    pair.a.for_bytes(rows, |rows, a| {
+        pair.b.for_bytes(rows, |_, b| {
+            are_equal &= a == b;
+            Ok(())
+        })
+    })?;
+    Ok(are_equal)
+}
+
+/// Whether `stored` can be what a quantizer made of the row `exact` in `encoding`.
+///
+/// A float must be the nearest one. A block of `n`-bit codes spans its largest magnitude in
+/// `2^(n-1)` steps, and rounding to those errs by 0.29 steps in the root mean square. Quantizers
+/// also clip, space their levels unevenly and round their scales, so 0.75 steps are allowed.
+fn is_within_error(encoding: Encoding, stored: &[f32], exact: &[f32]) -> bool {
+    const ALLOWED_STEPS: f64 = 0.75;
+    // A scale below F16's range is lost, and so is a block whose codes it would multiply.
+    const LEAST_STEP: f64 = 64.0 * f16::MIN_POSITIVE_SUBNORMAL.to_f64_const();
+    let mut pairs = stored.iter().zip(exact);
+    match encoding.float() {
+        Some(Float::F32) => return false,
+        Some(Float::F16) => return pairs.all(|(&s, &e)| s == f16::from_f32(e).to_f32()),
+        Some(Float::Bf16) => return pairs.all(|(&s, &e)| s == bf16::from_f32(e).to_f32()),
+        None => {}
+    }
+    let code_bits = (8 * encoding.block_bytes / encoding.block).min(8) as i32;
+    let allowed = |block: &[f32]| {
+        let largest = block.iter().fold(0.0_f32, |largest, value| largest.max(value.abs()));
+        let step = (f64::from(largest) * 2_f64.powi(1 - code_bits)).max(LEAST_STEP);
+        (ALLOWED_STEPS * step).powi(2) * block.len() as f64
+    };
+    let error: f64 = pairs.map(|(stored, exact)| f64::from(stored - exact).powi(2)).sum();
+    error <= exact.chunks(encoding.block).map(allowed).sum()
+}

@@ -1,0 +1,207 @@
+//! What differs between two models, whatever they are stored as.
+
+use rayon::prelude::*;
+use serde::Serialize;
+use tritpack_runtime::{Divergence, Ranks, Tokenizer};
+use tritpack_ternary::{Error, Model, Progress, Result, Warning};
+
+use crate::compare::{self, Changes, Findings, Pair, ScaleRounding, Setting};
+use crate::{reference, text};
+
+/// The most settings that are listed. Two unrelated vocabularies differ in every token.
+const LISTED: usize = 1000;
+
+/// The trits that changed from the first model to the second, by direction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Flips {
+    /// From -1 to 0.
+    pub negative_to_zero: u64,
+    /// From -1 to 1.
+    pub negative_to_positive: u64,
+    /// From 0 to -1.
+    pub zero_to_negative: u64,
+    /// From 0 to 1.
+    pub zero_to_positive: u64,
+    /// From 1 to -1.
+    pub positive_to_negative: u64,
+    /// From 1 to 0.
+    pub positive_to_zero: u64,
+}
+
+impl Flips {
+    fn add(&mut self, changes: &Changes) {
+        let [negative, zero, positive] = changes.flips;
+        self.negative_to_zero += negative[1];
+        self.negative_to_positive += negative[2];
+        self.zero_to_negative += zero[0];
+        self.zero_to_positive += zero[2];
+        self.positive_to_negative += positive[0];
+        self.positive_to_zero += positive[1];
+    }
+}
+
+/// A tensor that is ternary in both models.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TernaryTensor {
+    /// Its name.
+    pub name: String,
+    /// Its weights.
+    pub weight_count: u64,
+    /// Those whose trit changed.
+    pub flipped_count: u64,
+    /// The same by direction.
+    pub flips: Flips,
+    /// Those that kept their trit and changed their scale.
+    pub rescaled_count: u64,
+    /// The largest change of a scale, as a share of the first model's.
+    pub max_scale_change: f32,
+}
+
+/// A tensor that differs, and is not ternary in at least one model.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct OtherTensor {
+    /// Its name.
+    pub name: String,
+    /// Its weights.
+    pub weight_count: u64,
+    /// Those whose value changed.
+    pub changed_count: u64,
+}
+
+/// What differs between two models. Row order and format never do.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Difference {
+    /// Whether the two are one model.
+    pub same: bool,
+    /// The weights of the tensors that are ternary in both.
+    pub weight_count: u64,
+    /// Those whose trit changed.
+    pub flipped_count: u64,
+    /// The same by direction.
+    pub flips: Flips,
+    /// Those that kept their trit and changed their scale.
+    pub rescaled_count: u64,
+    /// The largest change of a scale, as a share of the first model's.
+    pub max_scale_change: f32,
+    /// Every tensor that is ternary in both.
+    pub tensors: Vec<TernaryTensor>,
+    /// The other tensors that differ.
+    pub other_tensors: Vec<OtherTensor>,
+    /// How many settings, tokens, templates and tensors' shapes differ.
+    pub setting_count: usize,
+    /// The first thousand of them.
+    pub settings: Vec<Setting>,
+    /// Settings that differ without making the model another one.
+    pub notes: Vec<Setting>,
+    /// The mean KL divergence from the first model to the second, if a text was given.
+    pub mean_kl: Option<f64>,
+    /// The share of that text's positions at which both have the same likeliest token.
+    pub top1_agreement: Option<f64>,
+    /// What else the user should know.
+    pub warnings: Vec<Warning>,
+}
+
+/// Compares `a` with `b`, and with a `text` also what they predict for it.
+pub fn diff(a: &Model, b: &Model, text: Option<&str>, progress: &Progress) -> Result<Difference> {
+    // A text that cannot be used is refused before the weights are read.
+    let windows = text.map(|text| shared_tokens(a, b, text)).transpose()?;
+    let mut report = Difference::default();
+    let (pairs, unpaired) = compare::pair_tensors(a, b);
+    report.add_settings("hyperparameters", compare::hyperparameters(a, b)?);
+    report.add_settings("tokenizers", compare::vocabularies(a, b));
+    report.add_settings("chat templates", compare::templates(a, b));
+    report.settings.extend(unpaired);
+    // A tokenizer that only one side has is found by two of the comparisons.
+    report.settings.dedup();
+    report.setting_count = report.settings.len();
+    report.settings.truncate(LISTED);
+    report.notes.truncate(LISTED);
+
+    progress.begin("comparing weights", pairs.iter().map(|pair| pair.a.shape.weights()).sum());
+    let compare = |pair| Changes::between(pair, ScaleRounding::InEither, progress);
+    let changes: Vec<Result<Changes>> = pairs.par_iter().with_max_len(1).map(compare).collect();
+    for (pair, changes) in pairs.iter().zip(changes) {
+        report.add_tensor(pair, &changes?);
+    }
+    let changed_weights = report.flipped_count + report.rescaled_count;
+    report.same =
+        changed_weights == 0 && report.other_tensors.is_empty() && report.setting_count == 0;
+
+    if let Some(windows) = windows {
+        let divergence = divergence(a, b, &windows, progress)?;
+        report.mean_kl = Some(divergence.mean_kl());
+        report.top1_agreement = Some(divergence.top1_agreement());
+    }
+    Ok(report)
+}
+
+impl Difference {
+    fn add_settings(&mut self, what: &str, findings: Option<Findings>) {
+        let Some(findings) = findings else {
+            let message = format!("the {what} were not compared: neither side's are understood");
+            return self.warnings.push(Warning::new("not_compared", message));
+        };
+        self.settings.extend(findings.differences);
+        self.notes.extend(findings.notes);
+    }
+
+    fn add_tensor(&mut self, pair: &Pair, changes: &Changes) {
+        let name = pair.name.to_owned();
+        let weight_count = pair.a.shape.weights();
+        if !(pair.a.is_ternary() && pair.b.is_ternary()) {
+            let tensor = OtherTensor { name, weight_count, changed_count: changes.changed };
+            return self.other_tensors.extend((changes.changed > 0).then_some(tensor));
+        }
+        self.weight_count += weight_count;
+        self.flipped_count += changes.flipped();
+        self.flips.add(changes);
+        self.rescaled_count += changes.changed;
+        self.max_scale_change = self.max_scale_change.max(changes.scale_change);
+        let mut flips = Flips::default();
+        flips.add(changes);
+        self.tensors.push(TernaryTensor {
+            name,
+            weight_count,
+            flipped_count: changes.flipped(),
+            flips,
+            rescaled_count: changes.changed,
+            max_scale_change: changes.scale_change,
+        });
+    }
+}
+
+/// The windows of `text`, provided that both models have the same tokens for it.
+fn shared_tokens(a: &Model, b: &Model, text: &str) -> Result<Vec<Vec<u32>>> {
+    let context = a.architecture()?.context.min(b.architecture()?.context);
+    let tokenize = |model| text::tokenize(Some(text), &Tokenizer::new(model)?, context);
+    let windows = tokenize(a)?;
+    if a.architecture()?.vocabulary != b.architecture()?.vocabulary || windows != tokenize(b)? {
+        let message =
+            "the two models have different tokens, so their predictions cannot be compared";
+        return Err(Error::usage(message, "leave out --text"));
+    }
+    Ok(windows)
+}
+
+/// The reference decoder holds no model whole, so neither does this.
+fn divergence(
+    a: &Model,
+    b: &Model,
+    windows: &[Vec<u32>],
+    progress: &Progress,
+) -> Result<Divergence> {
+    let ranks = Ranks::default();
+    let weights = reference::weights_read(a, &ranks) + reference::weights_read(b, &ranks);
+    progress.begin("comparing predictions", windows.len() as u64 * weights);
+    let mut divergence = Divergence::default();
+    for tokens in windows {
+        let first = reference::logits(a, tokens, &ranks, progress)?;
+        let second = reference::logits(b, tokens, &ranks, progress)?;
+        first.iter().zip(second.iter()).for_each(|(first, second)| divergence.add(first, second));
+    }
+    Ok(divergence)
+}

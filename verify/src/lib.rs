@@ -1,0 +1,28 @@
+//! Verifies a model's file, and compares two models.
+//!
+//! A verdict answers three questions, and keeps them apart.
+//!
+//! 1. Is the file the source's model? `compare` puts weights, settings and tokenizers side by side.
+//! 2. Does the engine compute that model? `layers` holds each of its steps against the `reference`.
+//! 3. What do rounding and the requested changes cost? That is measured from end to end, and fails
+//!    a file only under a gate that the user gives.
+//!
+//! This crate is internal. The supported interface is the `tritpack` crate.
+#![forbid(unsafe_code)]
+
+pub mod layers;
+
+mod checks;
+mod compare;
+mod diff;
+mod reference;
+mod report;
+mod request;
+mod text;
+mod verifier;
+
+pub use compare::Setting;
+pub use diff::{Difference, Flips, OtherTensor, TernaryTensor, diff};
+pub use report::{Check, Loss, Status, Verification};
+pub use request::{Gates, Request, SavedLogits, Source};
+pub use verifier::verify;

@@ -1,0 +1,186 @@
+//! Attention over a whole text, and what an engine's may differ by.
+//!
+//! An engine's heads differ from ours by a few roundings, and by the rounding of rope's angle.
+//! Where it then keeps one in F16, a value near the middle between two may get either. So each
+//! value has a doubt, and from those each score `s` has a doubt `d`. Scores that move by up to
+//! their doubts move the output `o` by at most
+//!
+//! ```text
+//! exp(sum p d) * sum p (exp(d) - 1) |v - o|
+//! ```
+//!
+//! where the sums run over the positions, `p` is the softmax and `v` the value. The values' own
+//! doubts, and the rounding of the weighted sum, come on top.
+
+use half::f16;
+use rayon::prelude::*;
+use tritpack_runtime::Rounding;
+use tritpack_ternary::{Attention, Pairing, simd};
+
+use super::rope::Turning;
+use super::rows::{Estimate, ROUNDING, Rows, rms_norm, softmax, sum_over};
+
+/// A layer's attention, with its small weights.
+pub(super) struct Heads<'a> {
+    pub spec: &'a Attention,
+    /// Of the queries, keys and values, side by side.
+    pub biases: Option<Vec<f32>>,
+    /// Of a query head and of a key head.
+    pub norms: Option<[Vec<f32>; 2]>,
+    pub epsilon: f32,
+    pub turning: Turning,
+    pub rounding: &'a Rounding,
+    pub is_bounded: bool,
+}
+
+/// One head of one token, ready to be used.
+struct Head {
+    values: Vec<f32>,
+    /// How far an engine's may be from each value.
+    doubts: Vec<f32>,
+}
+
+impl Head {
+    fn round_to_f16(&mut self) {
+        for (value, doubt) in self.values.iter_mut().zip(&mut self.doubts) {
+            let low = f16::from_f32(*value - *doubt).to_f32();
+            let high = f16::from_f32(*value + *doubt).to_f32();
+            *value = low.midpoint(high);
+            *doubt = (high - low) / 2.0;
+        }
+    }
+}
+
+impl Heads<'_> {
+    /// `projected` has each token's queries, keys and values, from the start of a text.
+    pub fn attend(&self, projected: &Rows) -> Estimate {
+        let Attention { heads, kv_heads, head_size, window, .. } = *self.spec;
+        let tokens = 0..projected.count();
+        let prepare = |token| self.prepare(projected.row(token), token);
+        let prepared: Vec<Vec<Head>> = tokens.clone().into_par_iter().map(prepare).collect();
+        let attend = |token: usize, head: usize| {
+            let oldest = window.map_or(0, |window| (token + 1).saturating_sub(window));
+            let key = heads + head / (heads / kv_heads);
+            let seen = prepared[oldest..=token].iter();
+            let seen: Vec<_> = seen.map(|heads| (&heads[key], &heads[key + kv_heads])).collect();
+            simd::dispatch(
+                #[inline(always)]
+                || self.mix(&prepared[token][head], &seen),
+            )
+        };
+        let all = tokens.into_par_iter().flat_map_iter(|token| (0..heads).map(move |h| (token, h)));
+        let mixed: Vec<Head> = all.map(|(token, head)| attend(token, head)).collect();
+        let values = mixed.iter().flat_map(|head| &head.values).copied().collect();
+        let bounds = mixed.into_iter().flat_map(|head| head.doubts).collect();
+        Estimate { rows: Rows { values, width: heads * head_size }, bounds }
+    }
+
+    /// A token's heads with their biases, norms and rotation, rounded as they are kept.
+    fn prepare(&self, projected: &[f32], position: usize) -> Vec<Head> {
+        let Attention { heads, kv_heads, head_size, .. } = *self.spec;
+        let mut row = projected.to_vec();
+        for (value, bias) in row.iter_mut().zip(self.biases.iter().flatten()) {
+            *value += bias;
+        }
+        // The angle is rounded to f32, as it was in training.
+        let angles = self.turning.frequencies.iter().map(|frequency| position as f32 * frequency);
+        let turns: Vec<_> = angles.map(|angle| (angle, f64::from(angle).sin_cos())).collect();
+        let prepare = |(index, values): (usize, &[f32])| {
+            let mut head = Head { values: values.to_vec(), doubts: vec![0.0; head_size] };
+            let is_query = index < heads;
+            if index < heads + kv_heads {
+                if let Some([query_norm, key_norm]) = &self.norms {
+                    let weights = if is_query { query_norm } else { key_norm };
+                    rms_norm(&mut head.values, weights, self.epsilon);
+                }
+                self.rotate(&mut head, &turns);
+            }
+            if if is_query { self.rounding.queries_in_f16 } else { self.rounding.cache_in_f16 } {
+                head.round_to_f16();
+            }
+            head
+        };
+        row.chunks(head_size).enumerate().map(prepare).collect()
+    }
+
+    fn rotate(&self, head: &mut Head, turns: &[(f32, (f64, f64))]) {
+        let magnitude = f64::from(self.turning.magnitude);
+        for (pair, &(angle, (sin, cos))) in turns.iter().enumerate() {
+            let (first, second) = match self.spec.rope.pairing {
+                Pairing::Halves => (pair, pair + turns.len()),
+                Pairing::Adjacent => (2 * pair, 2 * pair + 1),
+            };
+            let x = f64::from(head.values[first]) * magnitude;
+            let y = f64::from(head.values[second]) * magnitude;
+            head.values[first] = (x * cos - y * sin) as f32;
+            head.values[second] = (x * sin + y * cos) as f32;
+            if self.is_bounded {
+                // The norm and the turn take up to 24 roundings, and the angle up to 4 more.
+                let doubt = (24.0 + 4.0 * angle.abs()) * ROUNDING * (x * x + y * y).sqrt() as f32;
+                head.doubts[first] = doubt;
+                head.doubts[second] = doubt;
+            }
+        }
+    }
+
+    /// The output of one query over the keys and values that it has `seen`.
+    #[inline(always)]
+    fn mix(&self, query: &Head, seen: &[(&Head, &Head)]) -> Head {
+        let scale = 1.0 / (query.values.len() as f32).sqrt();
+        let mut scores = Vec::with_capacity(seen.len());
+        for (key, _) in seen {
+            scores.push(scale * sum_over(&query.values, &key.values, |q, k| q * k));
+        }
+        let shares = softmax(scores.into_iter());
+        let mut out = vec![0.0; query.values.len()];
+        for (share, (_, value)) in shares.iter().zip(seen) {
+            out.iter_mut().zip(&value.values).for_each(|(out, value)| *out += share * value);
+        }
+        let doubts = if self.is_bounded { self.bound(query, seen, &shares, &out) } else { vec![] };
+        Head { values: out, doubts }
+    }
+
+    #[inline(always)]
+    fn bound(
+        &self,
+        query: &Head,
+        seen: &[(&Head, &Head)],
+        shares: &[f32],
+        out: &[f32],
+    ) -> Vec<f32> {
+        // Keeps the exponentials finite. A doubt this large already allows any mix of the values.
+        const LARGEST_DOUBT: f32 = 40.0;
+        let size = query.values.len() as f32;
+        // A score's sum, its scaling and its exponential, as `product.rs` counts them.
+        let score_error = 2.0 * (size.sqrt() + 4.0) * ROUNDING;
+        let mut share_error = 4.0 * ((seen.len() as f32).sqrt() + 8.0) * ROUNDING;
+        let mut least_share = 0.0;
+        if self.rounding.queries_in_f16 {
+            share_error += f16::EPSILON.to_f32() / 2.0;
+            least_share = f16::MIN_POSITIVE_SUBNORMAL.to_f32();
+        }
+        let magnitude = |a: f32, b: f32| (a * b).abs();
+        let mut bounds = vec![0.0; out.len()];
+        let mut mean_doubt = 0.0;
+        for (share, (key, value)) in shares.iter().zip(seen) {
+            let doubt = sum_over(&query.values, &key.doubts, magnitude)
+                + sum_over(&query.doubts, &key.values, magnitude)
+                + sum_over(&query.doubts, &key.doubts, magnitude)
+                + sum_over(&query.values, &key.values, magnitude) * score_error;
+            let doubt = (doubt / size.sqrt()).min(LARGEST_DOUBT);
+            mean_doubt += share * doubt;
+            let moved = share * doubt.exp_m1();
+            let rounded = (share + moved) * share_error + least_share;
+            for ((bound, out), value) in bounds.iter_mut().zip(out).zip(&value.values) {
+                *bound += moved * (value - out).abs() + rounded * value.abs();
+            }
+            bounds
+                .iter_mut()
+                .zip(&value.doubts)
+                .for_each(|(b, doubt)| *b += (share + moved) * doubt);
+        }
+        let growth = mean_doubt.exp();
+        bounds.iter_mut().for_each(|bound| *bound *= growth);
+        bounds
+    }
+}

@@ -1,0 +1,90 @@
+//! What a file is verified against, and how.
+
+use std::time::Duration;
+
+use tritpack_packer::Gguf;
+use tritpack_runtime::Settings;
+use tritpack_ternary::absmean::Absmean;
+use tritpack_ternary::{Change, Error, Model, Result};
+
+use crate::reference::Rows;
+
+/// The limits that a user puts on what is otherwise only reported.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Gates {
+    /// The largest mean KL divergence from the reference decoder, a framework or a server.
+    pub max_kl: Option<f64>,
+    /// The most damage that the requested changes may do, as a mean KL divergence.
+    pub max_loss: Option<f64>,
+    /// Whether a setting that was never seen, or a check that could not be made, fails the file.
+    pub strict: bool,
+}
+
+impl Gates {
+    /// Refuses a limit that is no limit.
+    pub fn check(&self) -> Result<()> {
+        for (flag, limit) in [("--max-kl", self.max_kl), ("--max-loss", self.max_loss)] {
+            if let Some(limit) = limit.filter(|limit| limit.is_nan() || *limit < 0.0) {
+                return Err(Error::usage(format!("{flag} is {limit}"), "use a limit such as 0.02"));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What the user's own framework computed for a text.
+#[derive(Clone, Debug)]
+pub struct SavedLogits {
+    /// The text.
+    pub tokens: Vec<u32>,
+    /// The logits after each token, row by row.
+    pub logits: Vec<f32>,
+}
+
+/// How to verify a file.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    /// The text to decode, in place of the built-in one.
+    pub text: Option<&'a str>,
+    /// What else fails the file.
+    pub gates: Gates,
+    /// Logits to compare the file's with.
+    pub saved: Option<&'a SavedLogits>,
+    /// A llama.cpp server's address, and how long to wait for each answer.
+    pub server: Option<(&'a str, Duration)>,
+    /// How to decode.
+    pub settings: &'a Settings,
+}
+
+/// What a file was made from. One source may serve several files, and then saves them work.
+pub struct Source {
+    /// The source as it is.
+    pub(crate) original: Model,
+    /// The source under `--absmean`, if the file was made with that.
+    pub(crate) quantized: Option<Model>,
+    /// The reference decoder's last result on a text of one window.
+    pub(crate) known: Option<Known>,
+}
+
+/// The logits of a source under some changes.
+pub(crate) struct Known {
+    pub changes: Vec<Change>,
+    pub tokens: Vec<u32>,
+    pub logits: Rows,
+}
+
+impl Source {
+    /// `quantized` is `original` opened again with [`Self::absmean_between`]'s rule.
+    pub fn new(original: Model, quantized: Option<Model>) -> Self {
+        Self { original, quantized, known: None }
+    }
+
+    /// The rule by which `file` says that it was made ternary from `original`, if it says so.
+    pub fn absmean_between(file: &Gguf, original: &Model) -> Option<Absmean> {
+        let changes = file.provenance().ok()?.requests_since(&original.provenance);
+        changes.into_iter().find_map(|change| match change {
+            Change::Absmean(rule) => Some(rule),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,251 @@
+//! Makes every check that can be made, from the file's bytes to its predictions.
+
+use tritpack_packer::Gguf;
+use tritpack_runtime::{Decoder, Ranks, Tokenizer, fingerprint};
+use tritpack_ternary::{Error, Model, Progress, Result, Warning};
+
+use crate::checks::logits::Changed;
+use crate::checks::weights::{damage, is_damage};
+use crate::checks::{decoding, framework, logits, records, settings, weights};
+use crate::report::{Check, Status, Verification};
+use crate::request::{Request, Source};
+use crate::text;
+
+/// Verifies `file`, alone or against its `source`. A file that is wrong gives a report that says
+/// so. Only input that cannot be used at all is an error.
+pub fn verify(
+    file: &Gguf,
+    source: Option<&mut Source>,
+    request: &Request,
+    progress: &Progress,
+) -> Result<Verification> {
+    let ranks = &request.settings.ranks;
+    let has_source = source.is_some();
+    let mut verifier = Verifier { request, ranks, progress, report: Verification::default() };
+    if let Some(source) = &source {
+        verifier.report.warnings.extend_from_slice(&source.original.warnings);
+    }
+    let obstacle = verifier.run(file, source)?;
+    Ok(verifier.finish(has_source, obstacle))
+}
+
+struct Verifier<'a> {
+    request: &'a Request<'a>,
+    ranks: &'a Ranks,
+    progress: &'a Progress,
+    report: Verification,
+}
+
+/// Why the checks that are left could not be made.
+type Obstacle = Option<String>;
+
+impl Verifier<'_> {
+    fn record(&mut self, check: Check) {
+        self.report.checks.push(check);
+    }
+
+    fn run(&mut self, file: &Gguf, source: Option<&mut Source>) -> Result<Obstacle> {
+        self.agree(file, source.as_deref())?;
+        self.record(records::digests(file, self.ranks, self.progress)?);
+        let model = match file.model(None) {
+            Ok(model) => model,
+            Err(error) if error.code().starts_with("unsupported") => return Err(error),
+            Err(error) => {
+                self.record(records::metadata(file, None));
+                self.record(Check::failed("structure", damage(error)?));
+                return Ok(Some("the file holds no model".to_owned()));
+            }
+        };
+        self.report.warnings.extend_from_slice(&model.warnings);
+        self.record(records::metadata(file, Some(&model)));
+
+        let changed = source.as_deref().map(|source| Changed::new(source, &model, self.progress));
+        let changed = changed.transpose()?;
+        self.report.warnings.extend(changed.iter().flat_map(|changed| changed.warnings.clone()));
+        let changed_model = changed.as_ref().map(|changed| &changed.model);
+        // Building a large tokenizer takes one thread a while, which the weights can fill.
+        let (reading, tokenizer) = rayon::join(
+            || weights::check(file, &model, changed_model, self.ranks, self.progress),
+            || Tokenizer::new(&model),
+        );
+        let reading = reading?;
+        self.record(reading.structure);
+        self.record(settings::tokenizer(&tokenizer));
+        self.report.checks.extend(reading.weights);
+        if !reading.is_readable {
+            return Ok(Some("a tensor cannot be read".to_owned()));
+        }
+        if let Some(source) = &source {
+            self.report.checks.extend(settings::against(&model, &source.original)?);
+        }
+
+        if let Err(error) = model.check_decodable() {
+            return self.not_decoded(error).map(Some);
+        }
+        let tokenizer = match tokenizer {
+            Ok(tokenizer) => Some(tokenizer),
+            Err(error) => {
+                let reason = self.not_decoded(error)?;
+                self.record(Check::skipped("decode", reason));
+                None
+            }
+        };
+        match self.decode(&model, tokenizer.as_ref(), source.zip(changed.as_ref())) {
+            // What is read has been read before, so the fault is in what the model computes.
+            Err(error) if matches!(error.code(), "non_finite" | "activation_overflow") => {
+                self.report.checks.retain(|check| check.name != "decode");
+                self.record(Check::failed("decode", error));
+                Ok(Some("the model cannot be decoded".to_owned()))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Has the ranks confirm that they were given one file and one source.
+    fn agree(&self, file: &Gguf, source: Option<&Source>) -> Result<()> {
+        if self.ranks.count() == 1 {
+            return Ok(());
+        }
+        let digests = file.stored().iter().filter_map(|tensor| tensor.digest);
+        let digest = digests.fold(0, |all: u64, one| all.rotate_left(5) ^ one);
+        self.ranks
+            .agree("model digest", format!("{digest:016x} over {} tensors", file.stored().len()))?;
+        let source = source.map(|source| fingerprint(&source.original)).transpose()?;
+        self.ranks.agree("source", source.unwrap_or_default())
+    }
+
+    /// Warns of a model that is beyond us, and gives the reason. A server's is then beyond us too.
+    fn not_decoded(&mut self, error: Error) -> Result<String> {
+        if is_damage(&error) {
+            return Ok(error.to_string());
+        }
+        if self.request.server.is_some() {
+            return Err(error);
+        }
+        let message = format!("the file was not decoded: {error}");
+        self.report.warnings.push(Warning::new("not_decoded", message));
+        Ok(error.to_string())
+    }
+
+    fn decode(
+        &mut self,
+        model: &Model,
+        tokenizer: Option<&Tokenizer>,
+        source: Option<(&mut Source, &Changed)>,
+    ) -> Result<Obstacle> {
+        let Self { request, ranks, progress, .. } = *self;
+        let architecture = model.architecture()?;
+        let windows = match tokenizer {
+            Some(tokenizer) => text::tokenize(request.text, tokenizer, architecture.context)?,
+            None => vec![text::arbitrary(architecture)],
+        };
+        ranks.agree_on_tokens(&windows.concat())?;
+        let mut decoder = Decoder::load(model, request.settings, progress)?;
+        if let Some(tokenizer) = tokenizer {
+            let (check, sample) = decoding::sample(&mut decoder, tokenizer, progress)?;
+            self.record(check);
+            self.report.sample = Some(sample);
+        }
+        self.record(decoding::layers(&mut decoder, model, &windows[0], ranks, progress)?);
+
+        let is_comparable = |changed: &Changed| {
+            let vocabulary = changed.model.architecture().map(|source| source.vocabulary);
+            changed.model.check_decodable().is_ok()
+                && vocabulary.is_ok_and(|v| v == architecture.vocabulary)
+        };
+        let source = source.filter(|(_, changed)| is_comparable(changed));
+        let changed = source.as_ref().map(|&(_, changed)| changed);
+        let measures = logits::measure(&mut decoder, source, &windows, ranks, progress)?;
+        if let Some(changed) = changed {
+            self.report.mean_kl = Some(measures.rounding.mean_kl());
+            self.report.top1_agreement = Some(measures.rounding.top1_agreement());
+            self.report.loss = measures.loss(changed, architecture.vocabulary);
+            let (check, large_kl) = measures.logits(request.gates.max_kl);
+            self.record(check);
+            let (check, large_loss) =
+                logits::gate_loss(self.report.loss.as_ref(), request.gates.max_loss);
+            self.report.checks.extend(check);
+            self.report.warnings.extend(large_kl.into_iter().chain(large_loss));
+        }
+        if let Some(perplexity) = measures.surprise.perplexity().filter(|_| tokenizer.is_some()) {
+            self.report.perplexity = Some(perplexity);
+            let loss = self.report.loss.as_ref();
+            self.report.warnings.extend(logits::near_chance(
+                perplexity,
+                architecture.vocabulary,
+                loss,
+            ));
+        }
+
+        if let Some(saved) = request.saved {
+            let max_kl = request.gates.max_kl;
+            self.record(framework::check(&mut decoder, model, saved, max_kl, ranks, progress)?);
+        }
+        if let (Some(_), Some(tokenizer)) = (request.server, tokenizer) {
+            self.record(server(&mut decoder, tokenizer, &windows[0], request, progress)?);
+        }
+        Ok(None)
+    }
+
+    /// Lists the checks in their order, with those that could not be made, and gives the verdict.
+    fn finish(self, has_source: bool, obstacle: Obstacle) -> Verification {
+        let Self { request, mut report, .. } = self;
+        let gates = request.gates;
+        let limits_logits =
+            gates.max_kl.is_some() && request.saved.is_none() && request.server.is_none();
+        let wanted = [
+            ("digests", true),
+            ("metadata", true),
+            ("structure", true),
+            ("tokenizer", true),
+            ("hyperparameters", has_source),
+            ("vocabulary", has_source),
+            ("template", has_source),
+            ("weights", has_source),
+            ("decode", true),
+            ("layers", true),
+            ("logits", has_source || limits_logits),
+            ("loss", gates.max_loss.is_some()),
+            ("framework", request.saved.is_some()),
+            ("server", request.server.is_some()),
+        ];
+        let reason = obstacle.as_deref().unwrap_or(match has_source {
+            true => "the source cannot be decoded beside the file",
+            false => "it needs the source: name that with --against",
+        });
+        let mut made = std::mem::take(&mut report.checks);
+        for (name, _) in wanted.into_iter().filter(|&(_, is_wanted)| is_wanted) {
+            let check = made.extract_if(.., |check| check.name == name).next();
+            report.checks.push(check.unwrap_or_else(|| Check::skipped(name, reason)));
+        }
+        let mut seen = std::collections::HashSet::new();
+        report.warnings.retain(|warning| seen.insert(warning.message.clone()));
+        if gates.strict {
+            report.checks.push(strict(&report));
+        }
+        report.passed = report.failure().is_none();
+        report
+    }
+}
+
+/// Fails on what is otherwise let pass for want of knowledge.
+fn strict(report: &Verification) -> Check {
+    // Nobody asks for a record that another program's file cannot have.
+    let was_asked_for = |check: &&Check| !matches!(check.name, "digests" | "metadata");
+    let skipped =
+        report.checks.iter().filter(|check| check.status == Status::Skipped).filter(was_asked_for);
+    let skipped = skipped
+        .map(|check| format!("the {} check could not be made: {}", check.name, check.detail));
+    let unknown = report.warnings.iter().filter(|warning| warning.code == "unknown_setting");
+    let differences = unknown.map(|warning| warning.message.clone()).chain(skipped).collect();
+    Check::of("strict", differences, "every setting is known, and every check was made")
+}
+
+#[cfg(feature = "server")]
+use crate::checks::server::check as server;
+
+#[cfg(not(feature = "server"))]
+fn server(_: &mut Decoder, _: &Tokenizer, _: &[u32], _: &Request, _: &Progress) -> Result<Check> {
+    let message = "this build has no network code for --server";
+    Err(Error::usage(message, "build with the `hub` feature"))
+}
