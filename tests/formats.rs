@@ -134,7 +134,7 @@ fn the_two_meanings_of_type_42_are_told_apart_by_size() {
 
     raw.tensor(UP).data.extend([0; 64]);
     raw.write(sandbox.path("neither.gguf"));
-    sandbox.run(["pack", "neither.gguf"]).refuses("Q2_0 or Q2_0_G128");
+    sandbox.run(["pack", "neither.gguf"]).refuses("match none of these");
 }
 
 #[test]
