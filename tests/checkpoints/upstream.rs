@@ -45,7 +45,8 @@ fn python_transformers_gives_the_same_ids_under_each_sentencepiece_setting() {
 #[ignore = "needs TRITPACK_PYTHON with transformers"]
 fn python_transformers_gives_the_same_ids_for_vocab_json_of_each_class() {
     let text = " And 1234 cafe\u{301} नमस्ते <|im_start|>IT'S said\n\n  so<think>";
-    for class in ["GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer"] {
+    // `Qwen3_5Tokenizer` does not list these two files, so transformers cannot serve as its oracle.
+    for class in ["GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer"] {
         let checkpoint = Checkpoint::of("llama3").saved_as_pair(class);
         assert_eq!(checkpoint.encode(text), oracle(&checkpoint.0, &["encode", text]), "{class}");
     }
