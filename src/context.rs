@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 
 use tritpack_runtime::Ranks;
+use tritpack_ternary::Code;
 
 use crate::{Error, Progress, Result};
 
@@ -43,7 +44,7 @@ impl Context {
         }
         let pool = rayon::ThreadPoolBuilder::new().num_threads(count).build();
         pool.map_err(|cause| {
-            Error::fault("threads", format!("cannot start threads: {cause}"), hint)
+            Error::fault(Code::Threads, format!("cannot start threads: {cause}"), hint)
         })?
         .install(work)
     }

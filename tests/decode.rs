@@ -15,6 +15,7 @@ fn transformers_logits(model: &str) -> Vec<Vec<f32>> {
 fn refusing_formats(model: &str) -> &'static [&'static str] {
     match model {
         "bitnet" | "falcon3" | "llama3" => &[],
+        "qwen2" | "mistral" => todo!(),
         // Rows of 64 weights do not fill these formats' blocks.
         "bitcpm" | "bitcpm-master" | "bitnet-master" | "falcon-e-master" | "paretoq"
         | "paretoq-clip" => &["tq1_0", "tq2_0", "i2_s"],

@@ -1,6 +1,6 @@
 //! The check that comes before every timing, so that a wrong kernel is never reported as fast.
 
-use tritpack_ternary::{Error, Result, Tensor};
+use tritpack_ternary::{Code, Error, Result, Tensor};
 
 /// This many rows are checked at each end of the matrix, where partly filled tiles are.
 const EDGE_ROWS: usize = 32;
@@ -30,7 +30,7 @@ pub(crate) fn check_products(
         let is_right = (f64::from(products[row]) - sum).abs() <= TOLERANCE * magnitude;
         if !is_right {
             let message = format!("the {kernel} kernel gives a wrong sum in row {row}");
-            return Err(Error::fault("kernel", message, "use another --kernel or --device"));
+            return Err(Error::fault(Code::Kernel, message, "use another --kernel or --device"));
         }
     }
     Ok(())

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use tritpack_ternary::absmean::Absmean;
 use tritpack_ternary::{
-    Activations, Change, Error, Model, Progress, Provenance, Result, Role, Tensor, Warning, bands,
-    limits, text,
+    Activations, Change, Code, Error, Model, Progress, Provenance, Result, Role, Tensor, Warning,
+    bands, limits, text,
 };
 
 use crate::container::Weights;
@@ -78,13 +78,13 @@ pub(crate) fn read_config(folder: &Path) -> Result<Document> {
         let hint = "merge it into the master weights that it was trained on, with PEFT's \
                     `merge_and_unload`, and save those alone; merged into weights that are ternary \
                     already, it leaves a model that is no longer ternary";
-        return Err(Error::refused("adapter", "it holds a LoRA adapter", hint).in_file(folder));
+        return Err(Error::refused(Code::Adapter, "it holds a LoRA adapter", hint).in_file(folder));
     }
     let config = Document::read(folder, "config.json", limits::SETTINGS_BYTES)?;
     if !config.exists() {
         let hint = "name a GGUF file, or a folder that `save_pretrained` wrote";
         return Err(
-            Error::refused("missing_config", "it holds no `config.json`", hint).in_file(folder)
+            Error::refused(Code::MissingConfig, "it holds no `config.json`", hint).in_file(folder)
         );
     }
     Ok(config)
@@ -94,7 +94,7 @@ fn refuse_rotation(folder: &Path) -> Result<()> {
     if is_present(&folder.join("hadamard_packing.json")) {
         let message =
             "`hadamard_packing.json` says that the weights are rotated, which is not supported";
-        return Err(Error::unsupported("unsupported_setting", message));
+        return Err(Error::unsupported(Code::UnsupportedSetting, message));
     }
     Ok(())
 }
@@ -151,7 +151,7 @@ fn describe(
         match tensors.iter().filter(|(_, kind)| *kind == Kind::Requested(rule)).count() {
             0 => {
                 let message = format!("--absmean changes nothing: the checkpoint holds {storage}");
-                warnings.push(Warning::new("absmean_unused", message));
+                warnings.push(Warning::new(Code::AbsmeanUnused, message));
             }
             count => {
                 provenance.record(&Change::Absmean(rule), format_args!("quantized {count} tensors"))

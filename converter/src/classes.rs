@@ -1,9 +1,9 @@
 //! A JSON object as a section of settings, whose keys a table can class.
 
 use serde_json::Value;
-use tritpack_ternary::Error;
 pub(crate) use tritpack_ternary::classes::{Class, KeyTable, Neutral};
 use tritpack_ternary::classes::{Plain, Section};
+use tritpack_ternary::{Code, Error};
 
 use crate::json::Node;
 
@@ -27,7 +27,7 @@ impl Section for Node<'_> {
         self.members().map(|setting| (setting.key, plain(setting.value)))
     }
 
-    fn refusal(&self, key: &str, code: &'static str) -> Error {
+    fn refusal(&self, key: &str, code: Code) -> Error {
         self.at(key).unsupported(code)
     }
 }

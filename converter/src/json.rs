@@ -8,7 +8,7 @@ use std::path::Path;
 
 use serde_json::Value;
 use tritpack_ternary::limits::{self, Limit};
-use tritpack_ternary::{Error, Result, text};
+use tritpack_ternary::{Code, Error, Result, text};
 
 pub(crate) use self::census::Census;
 
@@ -44,8 +44,8 @@ impl Document {
         }
         match parsed {
             Ok(value @ Value::Object(_)) => Ok(Self { name: name.to_owned(), value }),
-            Ok(_) => Err(Error::damaged("invalid_json", "it is not a JSON object")),
-            Err(cause) => Err(Error::damaged("invalid_json", format!("invalid JSON: {cause}"))),
+            Ok(_) => Err(Error::damaged(Code::InvalidJson, "it is not a JSON object")),
+            Err(cause) => Err(Error::damaged(Code::InvalidJson, format!("invalid JSON: {cause}"))),
         }
     }
 
@@ -114,11 +114,11 @@ impl<'a> Node<'a> {
     pub(crate) fn invalid(self, expected: &str) -> Error {
         let message = format!("{}, but must be {expected}", self.statement());
         let hint = format!("correct `{}`, or download it again", self.file);
-        Error::refused("invalid_config", message, hint)
+        Error::refused(Code::InvalidConfig, message, hint)
     }
 
     /// The error for a valid setting that asks for what we do not compute.
-    pub(crate) fn unsupported(self, code: &'static str) -> Error {
+    pub(crate) fn unsupported(self, code: Code) -> Error {
         Error::unsupported(code, format!("{}, which is not supported", self.statement()))
     }
 

@@ -26,5 +26,5 @@ fn download(address: &Address, progress: &Progress) -> Result<Location> {
 fn download(_: &Address, _: &Progress) -> Result<Location> {
     let message = "this build of tritpack has no network code";
     let hint = "download the model with `hf download`, or build with the `hub` feature";
-    Err(tritpack_ternary::Error::refused("hub_disabled", message, hint))
+    Err(tritpack_ternary::Error::refused(tritpack_ternary::Code::HubDisabled, message, hint))
 }

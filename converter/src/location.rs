@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use tritpack_ternary::{Error, Result, Warning};
+use tritpack_ternary::{Code, Error, Result, Warning};
 
 use crate::files::{gguf_stem, has_gguf_name};
 
@@ -27,14 +27,16 @@ impl Location {
     pub(crate) fn of(path: &Path) -> Result<Self> {
         let unreadable = |cause| Error::io("open", path, &cause);
         let metadata = path.metadata().map_err(|cause| match unreadable(cause) {
-            error if error.code() == "not_found" => {
+            error if error.id() == Code::NotFound => {
                 error.with_hint("check the path; a model on the Hub is written `hf:owner/name`")
             }
             error => error,
         })?;
         if !metadata.is_dir() && !metadata.is_file() {
             let message = "it is a pipe or a device, and weights are not read in order";
-            return Err(Error::refused("invalid_path", message, "save it as a file").in_file(path));
+            return Err(
+                Error::refused(Code::InvalidPath, message, "save it as a file").in_file(path)
+            );
         }
         let is_gguf = metadata.is_file() && is_gguf(path).map_err(unreadable)?;
         let mut location = Self {

@@ -1,6 +1,6 @@
 //! Signs that a model is damaged, or is not what it claims to be.
 
-use tritpack_ternary::{Blemishes, Error, Model, Role, Survey, Tensor, Warning};
+use tritpack_ternary::{Blemishes, Code, Error, Model, Role, Survey, Tensor, Warning};
 
 use crate::Detail;
 use crate::reading::Reading;
@@ -11,7 +11,7 @@ pub(crate) fn of(model: &Model, readings: &[Reading]) -> Vec<Warning> {
     let mut findings: Vec<Warning> =
         readings.iter().filter_map(Reading::damage).map(damage).collect();
     let mislabelled = tritpack_packer::mislabelled_file_type(model);
-    findings.extend(mislabelled.map(|message| Warning::new("mislabelled_file_type", message)));
+    findings.extend(mislabelled.map(|message| Warning::new(Code::MislabelledFileType, message)));
     let is_ternary = model.ternary_weights() > 0;
     for (tensor, reading) in model.tensors.iter().zip(readings) {
         let mut find = |code, what: String| findings.push(Warning::about(&tensor.name, code, what));
@@ -19,10 +19,10 @@ pub(crate) fn of(model: &Model, readings: &[Reading]) -> Vec<Warning> {
             Reading::Ternary(survey) => in_trits(survey, find),
             // Norms and biases are often constant. A matrix never is.
             Reading::Constant(_) if tensor.role() == Role::Other => {}
-            Reading::Constant(0.0) => find("all_zero", "is all zeros".into()),
-            Reading::Constant(value) => find("single_valued", format!("holds only {value}")),
+            Reading::Constant(0.0) => find(Code::AllZero, "is all zeros".into()),
+            Reading::Constant(value) => find(Code::SingleValued, format!("holds only {value}")),
             Reading::Dense if is_ternary && tensor.role().is_projection() => {
-                find("dense_projection", left_dense(tensor));
+                find(Code::DenseProjection, left_dense(tensor));
             }
             Reading::Dense | Reading::Damaged(_) => {}
         }
@@ -31,7 +31,7 @@ pub(crate) fn of(model: &Model, readings: &[Reading]) -> Vec<Warning> {
 }
 
 fn damage(error: &Error) -> Warning {
-    let mut finding = Warning::new(error.code(), error.to_string());
+    let mut finding = Warning::new(error.id(), error.to_string());
     finding.tensor = error.tensor().map(String::from);
     finding
 }
@@ -40,26 +40,26 @@ fn left_dense(tensor: &Tensor) -> String {
     format!("is a projection, but was left in {} and is not ternary", tensor.stored_as)
 }
 
-fn in_trits(survey: &Survey, mut find: impl FnMut(&'static str, String)) {
+fn in_trits(survey: &Survey, mut find: impl FnMut(Code, String)) {
     let Survey { counts, blemishes, .. } = survey;
     let Blemishes { zero_scales, snapped_groups, snap_error } = *blemishes;
     if zero_scales > 0 {
         let groups = counted(zero_scales, "group");
-        find("zero_scale", format!("has a zero scale that wipes out the trits of {groups}"));
+        find(Code::ZeroScale, format!("has a zero scale that wipes out the trits of {groups}"));
     }
     if counts.zero == counts.total() {
-        find("all_zero", "is all zeros".into());
+        find(Code::AllZero, "is all zeros".into());
     }
     for (count, trit) in [(counts.negative, "-1"), (counts.positive, "+1")] {
         if count == counts.total() {
-            find("single_valued", format!("holds only the trit {trit}"));
+            find(Code::SingleValued, format!("holds only the trit {trit}"));
         }
     }
     if snapped_groups > 0 {
         let (groups, error) = (counted(snapped_groups, "group"), percent(snap_error.into(), 2));
         let what =
             format!("has {groups} whose magnitudes differ by up to {error} and count as one");
-        find("snapped_scales", what);
+        find(Code::SnappedScales, what);
     }
 }
 
@@ -70,7 +70,7 @@ pub(crate) fn lines(findings: &[Warning], detail: Detail) -> Vec<String> {
     }
     let mut kinds: Vec<(&Warning, usize)> = Vec::new();
     for finding in findings {
-        match kinds.iter_mut().find(|(first, _)| first.code == finding.code) {
+        match kinds.iter_mut().find(|(first, _)| first.id() == finding.id()) {
             Some((_, more)) => *more += 1,
             None => kinds.push((finding, 0)),
         }

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use tritpack_ternary::{Error, Result, text};
+use tritpack_ternary::{Code, Error, Result, text};
 
 #[cfg(target_arch = "aarch64")]
 use crate::isa::neon::Neon;
@@ -84,7 +84,9 @@ impl Kernel {
         let hint = format!("use {}", text::list(detected.iter().map(|kernel| kernel.name()), "or"));
         match found {
             Some(kernel) if crate::exact::self_check(kernel) => Ok(kernel),
-            Some(_) => Err(Error::fault("kernel", format!("`{name}` failed its self-check"), hint)),
+            Some(_) => {
+                Err(Error::fault(Code::Kernel, format!("`{name}` failed its self-check"), hint))
+            }
             None => Err(Error::usage(format!("this CPU runs no kernel called `{name}`"), hint)),
         }
     }

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use memmap2::{MmapOptions, MmapRaw};
-use tritpack_ternary::{Error, Result};
+use tritpack_ternary::{Code, Error, Result};
 
 /// Address space is taken this much at a time. Only what is written becomes resident.
 const SLAB: usize = 64 << 20;
@@ -33,7 +33,7 @@ impl Arena {
 fn map(size: usize) -> Result<Arc<MmapRaw>> {
     let mapping = MmapOptions::new().len(size).map_anon().map_err(|cause| {
         let message = format!("cannot get {size} bytes of memory: {cause}");
-        Error::fault("out_of_memory", message, "free some memory, or spread the work over nodes")
+        Error::fault(Code::OutOfMemory, message, "free some memory, or spread the work over nodes")
     })?;
     // Only advice: a kernel without huge pages serves small ones.
     #[cfg(target_os = "linux")]

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rayon::prelude::*;
-use tritpack_ternary::{Error, Extent, InputFile, Progress, ReadAt, Result, Warning, limits};
+use tritpack_ternary::{Code, Error, Extent, InputFile, Progress, ReadAt, Result, Warning, limits};
 use zeekstd::{BytesWrapper, SeekTable};
 use zstd::bulk::Compressor;
 
@@ -23,7 +23,7 @@ const MAX_FRAME_BYTES: u64 = 4 << 20;
 const FOOTER_BYTES: u64 = 9;
 
 fn corrupt(cause: impl std::fmt::Display) -> Error {
-    Error::damaged("invalid_zstd", format!("the zstd data is corrupt or cut short ({cause})"))
+    Error::damaged(Code::InvalidZstd, format!("the zstd data is corrupt or cut short ({cause})"))
 }
 
 /// Refuses a decompression bomb. A small file is none, whatever its ratio.
@@ -38,7 +38,7 @@ pub(crate) fn compress(
     mut emit: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<u64> {
     let failed = |cause: &dyn std::error::Error| {
-        Error::fault("io", format!("zstd failed: {cause}"), "free some memory, then try again")
+        Error::fault(Code::Io, format!("zstd failed: {cause}"), "free some memory, then try again")
     };
     let frame = |compressor: &mut io::Result<Compressor>, &start: &u64| {
         let compressor = compressor.as_mut().map_err(|cause| failed(cause))?;
@@ -88,7 +88,7 @@ pub(crate) fn open(
          `tritpack pack --zstd` writes a file that is read in place",
         path.display()
     );
-    warnings.push(Warning::new("zstd_not_seekable", message));
+    warnings.push(Warning::new(Code::ZstdNotSeekable, message));
     unpack(&file, progress)
 }
 

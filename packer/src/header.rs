@@ -4,7 +4,7 @@
 //! is not used, because it refuses most ternary type ids and keys that hold a hyphen.
 
 use gguf_rs_lib::format::{GGUFHeader, GGUFValueType, MetadataArray};
-use tritpack_ternary::{Error, Extent, Metadata, ReadAt, Result, Value, limits};
+use tritpack_ternary::{Code, Error, Extent, Metadata, ReadAt, Result, Value, limits};
 use twox_hash::XxHash3_64;
 
 /// The alignment of the tensors that we write, and GGUF's default.
@@ -61,7 +61,7 @@ pub(crate) struct Header {
 }
 
 pub(crate) fn invalid(message: impl Into<String>) -> Error {
-    Error::damaged("invalid_gguf", message)
+    Error::damaged(Code::InvalidGguf, message)
 }
 
 impl Header {
@@ -160,17 +160,17 @@ impl Reader<'_> {
     fn version(&mut self) -> Result<()> {
         if self.array()? != *b"GGUF" {
             let hint = "give a GGUF file, or the folder of a checkpoint";
-            return Err(Error::refused("not_gguf", "this is not a GGUF file", hint));
+            return Err(Error::refused(Code::NotGguf, "this is not a GGUF file", hint));
         }
         match self.u32()? {
             2 | 3 => Ok(()),
             version if (1..=3).contains(&version.swap_bytes()) => Err(Error::refused(
-                "big_endian",
+                Code::BigEndian,
                 "this GGUF file is big-endian",
                 "use the little-endian file, or make one with llama.cpp's gguf_convert_endian.py",
             )),
             version => Err(Error::refused(
-                "unsupported_version",
+                Code::UnsupportedVersion,
                 format!("this is GGUF version {version}, but only 2 and 3 are known"),
                 "convert the model again from its checkpoint, or update tritpack",
             )),

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tritpack_kernels::Layout;
-use tritpack_ternary::{Architecture, Axis, Error, Result, TensorId};
+use tritpack_ternary::{Architecture, Axis, Code, Error, Result, TensorId};
 
 use crate::batch::{Batch, State};
 use crate::rope::Frequencies;
@@ -90,7 +90,7 @@ pub(crate) fn check_finite(logits: &[f32]) -> Result<()> {
         return Ok(());
     }
     let hint = "the weights are probably damaged: run `tritpack inspect` on them";
-    Err(Error::refused("non_finite", "the model's logits are NaN or infinite", hint))
+    Err(Error::refused(Code::NonFinite, "the model's logits are NaN or infinite", hint))
 }
 
 /// The error for a key or a value that the F16 cache cannot hold.
@@ -100,5 +100,5 @@ pub(crate) fn cache_overflow(layer: usize) -> Error {
     );
     let hint = "scale that layer's value projection down and its output projection up, or run \
                 the model with a BF16 or F32 cache in another engine";
-    Error::refused("activation_overflow", message, hint)
+    Error::refused(Code::ActivationOverflow, message, hint)
 }

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use tritpack_ternary::{Architecture, Error, Model, Progress, Result};
+use tritpack_ternary::{Architecture, Code, Error, Model, Progress, Result};
 
 use crate::backend::{Backend, Footprint, check_finite};
 use crate::batch::{Batch, Sequence, Wanted};
@@ -130,11 +130,11 @@ impl Engine {
 /// Refuses a text that the model has no room for, or that gives it nothing to go on.
 pub fn check_length(tokens: usize, context: usize) -> Result<()> {
     if tokens == 0 {
-        return Err(Error::refused("empty_text", "the text has no tokens", "give some text"));
+        return Err(Error::refused(Code::EmptyText, "the text has no tokens", "give some text"));
     }
     if tokens > context {
         let message = format!("{tokens} tokens do not fit the model's context of {context}");
-        return Err(Error::refused("context_exceeded", message, "use a shorter text"));
+        return Err(Error::refused(Code::ContextExceeded, message, "use a shorter text"));
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! What logits say about a text, and about each other.
 
 use tritpack_kernels::floats;
-use tritpack_ternary::{Error, Result};
+use tritpack_ternary::{Code, Error, Result};
 
 use crate::Decoder;
 
@@ -109,7 +109,7 @@ pub fn perplexity(
 ) -> Result<(f64, usize)> {
     if tokens.len().min(context) < 2 {
         let message = "perplexity needs a token to predict and one before it";
-        return Err(Error::refused("empty_text", message, "give a longer text or --context"));
+        return Err(Error::refused(Code::EmptyText, message, "give a longer text or --context"));
     }
     let mut surprise = Surprise::default();
     for window in windows(tokens, bos, context) {

@@ -8,7 +8,7 @@ mod stretches;
 mod tests;
 mod words;
 
-use tritpack_ternary::{Error, Model, Result, Vocabulary};
+use tritpack_ternary::{Code, Error, Model, Result, Vocabulary};
 
 pub use self::probe::probe_tokenizer;
 use crate::chat;
@@ -20,7 +20,7 @@ pub struct Tokenizer {
 }
 
 fn invalid(cause: tokenizers::Error) -> Error {
-    Error::damaged("invalid_tokenizer", format!("the tokenizer does not work: {cause}"))
+    Error::damaged(Code::InvalidTokenizer, format!("the tokenizer does not work: {cause}"))
 }
 
 impl Tokenizer {
@@ -63,7 +63,7 @@ impl Tokenizer {
             "{} bytes of text do not fit the model's context of {context} tokens",
             text.len()
         );
-        Err(Error::refused("context_exceeded", message, "use a shorter text"))
+        Err(Error::refused(Code::ContextExceeded, message, "use a shorter text"))
     }
 
     /// The tokens of a conversation in which the user has said `message`.

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use half::f16;
 use npyz::{DType, Deserialize, NpyFile, Order, TypeChar};
+use tritpack_ternary::Code;
 use tritpack_ternary::limits;
 
 use crate::{Error, Result};
@@ -19,7 +20,7 @@ struct Array<'a> {
 }
 
 fn invalid(path: &Path, cause: impl ToString) -> Error {
-    Error::refused("invalid_array", cause.to_string(), HINT).in_file(path)
+    Error::refused(Code::InvalidArray, cause.to_string(), HINT).in_file(path)
 }
 
 impl<'a> Array<'a> {

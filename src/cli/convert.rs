@@ -189,7 +189,7 @@ fn plans(report: &Conversion) -> String {
                     size(bytes),
                     format!("{bits:.4}"),
                     error,
-                    runs_on(&plan.engines),
+                    runs_on(&report.source, &plan.engines),
                 ]
             }
             None => ["-", "-", "-", "-", "does not fit"].map(String::from),
@@ -212,7 +212,7 @@ fn outputs(report: &Conversion) -> String {
     let rows = report.outputs.iter().map(|output| {
         let (zeros, bits) =
             (percent(output.zero_density), format!("{:.4}", output.bits_per_weight));
-        [file(output), size(output.bytes), zeros, bits, runs_on(&output.engines)]
+        [file(output), size(output.bytes), zeros, bits, runs_on(&report.source, &output.engines)]
     });
     let files = table([header].into_iter().chain(rows).map(Vec::from), 1..4);
     match back_end_note(report) {
@@ -265,10 +265,10 @@ fn file(output: &crate::Output) -> String {
     }
 }
 
-fn runs_on(engines: &[Engine]) -> String {
-    let names: Vec<&str> =
-        ["tritpack"].into_iter().chain(engines.iter().map(|e| e.name())).collect();
-    names.join(", ")
+fn runs_on(source: &Detected, engines: &[Engine]) -> String {
+    let ours = source.runnable.then_some("tritpack");
+    let names: Vec<&str> = ours.into_iter().chain(engines.iter().map(|e| e.name())).collect();
+    if names.is_empty() { "no known engine".to_owned() } else { names.join(", ") }
 }
 
 fn size(bytes: u64) -> String {

@@ -5,6 +5,8 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use tritpack_ternary::Code;
+
 use super::console::Outcome;
 use crate::{Absmean, Audit, Context, Detail, Error, InspectOptions, Result, Source, Warning};
 
@@ -92,7 +94,7 @@ fn over_limit(audit: &Audit, limit: f64) -> Option<Warning> {
     let bits = audit.ternary.bits_per_weight.or(audit.file_bits_per_weight)?;
     let message =
         format!("`{}` takes {bits:.4} bits per weight, above the limit of {limit}", audit.source);
-    (bits > limit).then(|| Warning::new("bits_per_weight_exceeded", message))
+    (bits > limit).then(|| Warning::new(Code::BitsPerWeightExceeded, message))
 }
 
 fn folder(path: &Path) -> &Path {
@@ -107,7 +109,11 @@ fn check_page_path(path: &Path) -> Result<()> {
     let is_taken = fs::metadata(path).is_ok_and(|old| old.is_dir() || !is_page && old.len() > 0);
     if is_taken {
         let message = format!("`{}` exists, and is not an .html file", path.display());
-        return Err(Error::refused("output_exists", message, "name the page: --html report.html"));
+        return Err(Error::refused(
+            Code::OutputExists,
+            message,
+            "name the page: --html report.html",
+        ));
     }
     Ok(())
 }

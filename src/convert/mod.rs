@@ -9,7 +9,7 @@ pub use options::{ConvertOptions, Embeddings};
 pub use report::{Conversion, Detected, Output};
 use tritpack_converter::Watch;
 use tritpack_packer::{Destination, Plan};
-use tritpack_ternary::{Change, Model, Survey, text};
+use tritpack_ternary::{Change, Code, Model, Survey, text};
 
 use self::options::Target;
 use crate::verify::OutputVerifier;
@@ -62,11 +62,11 @@ pub fn pack(source: &Source, options: &ConvertOptions, context: &Context) -> Res
         let (mut model, watch) = source.open_intact(&context.progress)?;
         if model.metadata.is_none() {
             let message = format!("`{}` is a checkpoint, not a GGUF", source.path().display());
-            return Err(Error::refused("not_gguf", message, "use `tritpack convert`"));
+            return Err(Error::refused(Code::NotGguf, message, "use `tritpack convert`"));
         }
         if let Err(error) = model.check_runnable() {
             let message = format!("tritpack can repack this file, but not run it: {error}");
-            model.warnings.push(Warning::new("not_understood", message));
+            model.warnings.push(Warning::new(Code::NotUnderstood, message));
         }
         write(source, &watch, &model, options, context)
     })
@@ -98,7 +98,7 @@ fn write(
         strict_failure: None,
         warnings,
     };
-    let unknown = report.warnings.iter().find(|warning| warning.code == "unknown_setting");
+    let unknown = report.warnings.iter().find(|warning| warning.id() == Code::UnknownSetting);
     if let Some(warning) = unknown.filter(|_| options.verification.gates.strict) {
         report.strict_failure = Some(warning.message.clone());
         return Ok(report);
@@ -109,7 +109,7 @@ fn write(
             Ok(plan) => outputs.push((plan, options.destination(&model.name, plan.format()))),
             // A dry run was asked whether the format fits, and "no" is an answer.
             Err(error) if options.dry_run => {
-                report.warnings.push(Warning::new(error.code(), error.to_string()));
+                report.warnings.push(Warning::new(error.id(), error.to_string()));
             }
             Err(error) => return Err(error),
         }
@@ -207,6 +207,6 @@ fn smallest_for(engine: Engine, plans: &Plans) -> Result<&Plan> {
         let others = Engine::ALL.iter().filter(runs).map(|other| format!("--for {other}"));
         let hint = format!("pass {}", text::list(others.chain(["--format bitcos".into()]), "or"));
         let message = format!("{engine} runs this model correctly in no format: {reason}");
-        Error::refused("engine_cannot_run", message, hint)
+        Error::refused(Code::EngineCannotRun, message, hint)
     })
 }

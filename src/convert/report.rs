@@ -50,6 +50,8 @@ pub struct Detected {
     pub name: String,
     /// Its `general.architecture`, if that is understood.
     pub architecture: Option<String>,
+    /// Whether tritpack itself can run the model.
+    pub runnable: bool,
     /// The kind of storage, in words.
     pub storage: String,
     /// How the trits were obtained, as in `tritpack.rule`.
@@ -75,6 +77,7 @@ impl Detected {
         Self {
             name: model.name.clone(),
             architecture: model.architecture().ok().map(|known| known.family.name.to_owned()),
+            runnable: model.check_runnable().is_ok(),
             storage: model.storage.clone(),
             rule: model.provenance.rule.clone(),
             scale_grids,

@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use crate::{Error, Result};
+use crate::{Code, Error, Result};
 
 /// The non-zero weights of a row from column `first` to `last`, which share a magnitude.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -115,7 +115,7 @@ impl Band {
             let (scale, end) = (equal[0], self.columns.min(start + equal.len() * width));
             let trits = &mut row[start..end];
             if !scale.is_finite() {
-                return Err(Error::damaged("non_finite", format!("a scale is {scale}")));
+                return Err(Error::damaged(Code::NonFinite, format!("a scale is {scale}")));
             } else if scale == 0.0 {
                 self.blemishes.zero_scales += u64::from(trits.iter().any(|&t| t != trits[0]));
                 trits.fill(0);
@@ -148,7 +148,7 @@ impl Band {
         self.push_row(other, row);
         self.runs[start..].iter_mut().try_for_each(|run| {
             run.scale *= factor;
-            let out_of_range = || Error::damaged("non_finite", "a scale is out of range");
+            let out_of_range = || Error::damaged(Code::NonFinite, "a scale is out of range");
             (run.scale.is_finite() && run.scale > 0.0).then_some(()).ok_or_else(out_of_range)
         })
     }
@@ -179,7 +179,7 @@ impl Band {
     /// The error for weights that are not what their survey found.
     pub fn changed() -> Error {
         let hint = "let whatever writes the source finish, then try again";
-        Error::fault("source_changed", "the weights changed while they were read", hint)
+        Error::fault(Code::SourceChanged, "the weights changed while they were read", hint)
     }
 
     /// Writes the weights of a row.

@@ -3,7 +3,7 @@
 //! A list of bad keys fails open: the next new key gives a silently wrong model. So each kind of
 //! file has one table of all the keys that are known, and any other key gets a warning by name.
 
-use crate::{Error, Result, Warning};
+use crate::{Code, Error, Result, Warning};
 
 /// What becomes of a key.
 #[derive(Clone, Copy)]
@@ -64,13 +64,13 @@ pub trait Section {
     /// Each key with its value.
     fn settings(&self) -> impl Iterator<Item = (&str, Plain<'_>)>;
     /// The error that says that the value of `key` is not supported.
-    fn refusal(&self, key: &str, code: &'static str) -> Error;
+    fn refusal(&self, key: &str, code: Code) -> Error;
 }
 
 /// The known keys of one kind of section.
 pub struct KeyTable {
     /// The code of the error for a refused key.
-    pub refusal: &'static str,
+    pub refusal: Code,
     /// Keys with their class. The first row that has a key decides. A key that ends in a full
     /// stop stands for all that start with it.
     pub rows: &'static [(Class, &'static [&'static str])],

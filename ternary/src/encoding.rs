@@ -4,7 +4,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use crate::quants::{Decoder, Group, ik_llama_cpp as ik, llama_cpp as llama, trellis};
-use crate::{Error, Result, simd};
+use crate::{Code, Error, Result, simd};
 
 /// A plain floating-point type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,7 +106,7 @@ impl Float {
 
 pub(crate) fn non_finite() -> Error {
     let hint = "the training run diverged or the file is damaged: export or download it again";
-    Error::refused("non_finite", "a weight is NaN or infinite", hint)
+    Error::refused(Code::NonFinite, "a weight is NaN or infinite", hint)
 }
 
 #[inline(always)]
@@ -266,7 +266,7 @@ impl Encoding {
                 format!("values of type {} can be carried along, but not decoded", self.name);
             let hint =
                 "use a file that has this tensor in a type that docs/formats.md lists as decoded";
-            Error::refused("unsupported_type", message, hint)
+            Error::refused(Code::UnsupportedType, message, hint)
         })
     }
 

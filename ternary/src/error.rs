@@ -5,6 +5,8 @@ use std::{fmt, io};
 
 use serde::Serialize;
 
+use crate::Code;
+
 /// The result of anything that reads, writes or computes a model.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -28,7 +30,7 @@ pub struct Error(Box<Details>);
 struct Details {
     #[serde(skip)]
     kind: ErrorKind,
-    code: &'static str,
+    code: Code,
     message: String,
     hint: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -43,7 +45,7 @@ impl Error {
 
     /// A stable name for the cause, such as `not_ternary`.
     pub fn code(&self) -> &'static str {
-        self.0.code
+        self.0.code.name()
     }
 
     /// The remedy.
@@ -60,40 +62,41 @@ impl Error {
 // For tritpack's own crates. These are not part of the supported interface.
 #[doc(hidden)]
 impl Error {
-    fn new(kind: ErrorKind, code: &'static str, message: String, hint: String) -> Self {
+    /// The code as tritpack's own control flow compares it.
+    pub fn id(&self) -> Code {
+        self.0.code
+    }
+
+    fn new(kind: ErrorKind, code: Code, message: String, hint: String) -> Self {
         Self(Box::new(Details { kind, code, message, hint, tensor: None }))
     }
 
-    pub fn refused(
-        code: &'static str,
-        message: impl Into<String>,
-        hint: impl Into<String>,
-    ) -> Self {
+    pub fn refused(code: Code, message: impl Into<String>, hint: impl Into<String>) -> Self {
         Self::new(ErrorKind::Refused, code, message.into(), hint.into())
     }
 
-    pub fn fault(code: &'static str, message: impl Into<String>, hint: impl Into<String>) -> Self {
+    pub fn fault(code: Code, message: impl Into<String>, hint: impl Into<String>) -> Self {
         Self::new(ErrorKind::Fault, code, message.into(), hint.into())
     }
 
     pub fn interrupted() -> Self {
         let hint = "nothing was written; run the command again";
-        Self::new(ErrorKind::Interrupted, "interrupted", "interrupted".into(), hint.into())
+        Self::new(ErrorKind::Interrupted, Code::Interrupted, "interrupted".into(), hint.into())
     }
 
     /// Input that breaks the rules of its own format.
-    pub fn damaged(code: &'static str, message: impl Into<String>) -> Self {
+    pub fn damaged(code: Code, message: impl Into<String>) -> Self {
         Self::refused(code, message, "the file is damaged: download or export it again")
     }
 
     /// Settings that contradict each other, or the weights.
     pub fn inconsistent(message: impl Into<String>) -> Self {
         let hint = "use the settings that were saved with these weights, or download both again";
-        Self::refused("inconsistent", message, hint)
+        Self::refused(Code::Inconsistent, message, hint)
     }
 
     /// Valid input that asks for a computation we do not have.
-    pub fn unsupported(code: &'static str, message: impl Into<String>) -> Self {
+    pub fn unsupported(code: Code, message: impl Into<String>) -> Self {
         let hint = "docs/support.md lists what converts; `tritpack inspect` audits any model";
         Self::refused(code, message, hint)
     }
@@ -103,32 +106,32 @@ impl Error {
         let hint = "if these are the master weights of a model that was trained ternary, pass \
                     --absmean with its rule; on an ordinary model --absmean rounds every weight \
                     to -1, 0 or 1, which ruins it";
-        Self::refused("not_ternary", "its weights are not ternary", hint).in_tensor(tensor)
+        Self::refused(Code::NotTernary, "its weights are not ternary", hint).in_tensor(tensor)
     }
 
     pub fn usage(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self::refused("usage", message, hint)
+        Self::refused(Code::Usage, message, hint)
     }
 
     pub fn io(action: &str, path: &Path, cause: &io::Error) -> Self {
         use io::ErrorKind::*;
         let message = format!("cannot {action} `{}`: {cause}", path.display());
         match cause.kind() {
-            NotFound => Self::refused("not_found", message, "check the path"),
+            NotFound => Self::refused(Code::NotFound, message, "check the path"),
             PermissionDenied | ReadOnlyFilesystem => {
-                Self::refused("permission_denied", message, "check the path's permissions")
+                Self::refused(Code::PermissionDenied, message, "check the path's permissions")
             }
             IsADirectory | NotADirectory | AlreadyExists | InvalidFilename => {
-                Self::refused("invalid_path", message, "check the path")
+                Self::refused(Code::InvalidPath, message, "check the path")
             }
             StorageFull | QuotaExceeded | FileTooLarge => {
-                Self::fault("disk_full", message, "free some space, or write elsewhere with -o")
+                Self::fault(Code::DiskFull, message, "free some space, or write elsewhere with -o")
             }
             // This is EMFILE on every Unix, for which `ErrorKind` has no name.
             _ if cfg!(unix) && cause.raw_os_error() == Some(24) => {
-                Self::fault("io", message, "raise the limit on open files with `ulimit -n`")
+                Self::fault(Code::Io, message, "raise the limit on open files with `ulimit -n`")
             }
-            _ => Self::fault("io", message, "check the disk, then try again"),
+            _ => Self::fault(Code::Io, message, "check the disk, then try again"),
         }
     }
 
@@ -176,12 +179,19 @@ pub struct Warning {
     /// The tensor concerned, where there is one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tensor: Option<String>,
+    #[serde(skip)]
+    id: Code,
 }
 
 #[doc(hidden)]
 impl Warning {
-    pub fn new(code: &'static str, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), tensor: None }
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code: code.name(), message: message.into(), tensor: None, id: code }
+    }
+
+    /// The code as tritpack's own control flow compares it.
+    pub fn id(&self) -> Code {
+        self.id
     }
 
     /// Names the `keys` of `place` that tritpack has never seen, if there are any.
@@ -197,10 +207,13 @@ impl Warning {
              computes another model",
             crate::text::list(names, "and")
         );
-        (!keys.is_empty()).then(|| Self::new("unknown_setting", message))
+        (!keys.is_empty()).then(|| Self::new(Code::UnknownSetting, message))
     }
 
-    pub fn about(tensor: &str, code: &'static str, message: impl fmt::Display) -> Self {
-        Self { code, message: format!("tensor `{tensor}` {message}"), tensor: Some(tensor.into()) }
+    pub fn about(tensor: &str, code: Code, message: impl fmt::Display) -> Self {
+        Self {
+            tensor: Some(tensor.into()),
+            ..Self::new(code, format!("tensor `{tensor}` {message}"))
+        }
     }
 }

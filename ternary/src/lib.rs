@@ -13,6 +13,7 @@ pub mod views;
 
 mod architecture;
 mod band;
+mod code;
 mod descriptor;
 mod encoding;
 mod error;
@@ -36,6 +37,7 @@ pub use architecture::{
     Routing, Slot, TensorId, Windows,
 };
 pub use band::{Band, Blemishes, Run};
+pub use code::Code;
 pub use descriptor::Descriptor;
 pub use encoding::{Encoding, Float};
 pub use error::{Error, ErrorKind, Result, Warning};

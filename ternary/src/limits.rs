@@ -1,6 +1,6 @@
 //! How large input may be. Each limit is checked before anything is allocated for it.
 
-use crate::{Error, Result};
+use crate::{Code, Error, Result};
 
 /// An upper bound on something that a file declares.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +54,7 @@ impl Limit {
             return Ok(value as usize);
         }
         Err(Error::refused(
-            "limit_exceeded",
+            Code::LimitExceeded,
             format!("{} is {value}, above the limit of {}", self.what, self.max),
             "no real model comes near this limit (docs/limits.md): the file is probably damaged",
         ))
@@ -72,7 +72,7 @@ pub fn check_memory(bytes: u64) -> Result<()> {
     std::hint::black_box(&mut trial);
     outcome.map_err(|_| {
         Error::refused(
-            "limit_exceeded",
+            Code::LimitExceeded,
             format!(
                 "reading it takes up to {} MB of memory, above the limit of this process",
                 bytes / 1_000_000

@@ -6,7 +6,7 @@ pub use gguf_rs_lib::format::MetadataValue as Value;
 use gguf_rs_lib::format::{GGUFValueType, MetadataArray};
 use indexmap::IndexMap;
 
-use crate::{Error, Result};
+use crate::{Code, Error, Result};
 
 /// Keys and values. Getters give `None` for a missing key and an error for a wrong type.
 ///
@@ -70,13 +70,13 @@ impl Metadata {
 
     /// The value of `key` as a `T`.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
-        let wrong = || Error::damaged("invalid_metadata", format!("`{key}` has the wrong type"));
+        let wrong = || Error::damaged(Code::InvalidMetadata, format!("`{key}` has the wrong type"));
         self.value(key).map(|value| T::from_value(value).ok_or_else(wrong)).transpose()
     }
 
     /// The value of a key that must be there.
     pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
-        let missing = || Error::damaged("invalid_metadata", format!("`{key}` is missing"));
+        let missing = || Error::damaged(Code::InvalidMetadata, format!("`{key}` is missing"));
         self.get(key)?.ok_or_else(missing)
     }
 }

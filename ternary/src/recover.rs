@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::encoding::non_finite;
-use crate::{Band, Blemishes, Data, Error, Extent, Float, Result, Tensor, TritRows, simd};
+use crate::{Band, Blemishes, Code, Data, Error, Extent, Float, Result, Tensor, TritRows, simd};
 
 /// The group inside which nearly equal magnitudes may count as one, and how near they must be.
 /// Ternary Bonsai has a few such groups.
@@ -36,7 +36,9 @@ pub fn try_recover(tensor: &Tensor, bytes: &Extent, evidence: Evidence) -> Resul
     while first < rows && (evidence == Evidence::Whole || seen < 256) {
         band.clear();
         match recovered.read(first..rows.min(first + step), &mut band) {
-            Err(error) if matches!(error.code(), "not_ternary" | "non_finite") => return Ok(None),
+            Err(error) if matches!(error.id(), Code::NotTernary | Code::NonFinite) => {
+                return Ok(None);
+            }
             outcome => outcome.map_err(|e| e.in_tensor(&tensor.name))?,
         }
         if seen < 256 {
@@ -173,7 +175,7 @@ impl Search {
                 if error > SNAP_TOLERANCE {
                     let first = index * SNAP_WIDTH;
                     return Err(Error::refused(
-                        "not_ternary",
+                        Code::NotTernary,
                         format!(
                             "not ternary: columns {first} to {} hold magnitudes from {min:e} to {max:e}",
                             first + group.len() - 1

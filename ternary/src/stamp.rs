@@ -4,7 +4,7 @@ use std::fs::Metadata;
 use std::path::Path;
 use std::time::SystemTime;
 
-use crate::Error;
+use crate::{Code, Error};
 
 /// What the system says of a file at one moment.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +58,6 @@ impl Stamp {
 
     pub(crate) fn fault(message: &str, path: &Path) -> Error {
         let hint = "let whatever writes the file finish, then try again";
-        Error::fault("source_changed", message, hint).in_file(path)
+        Error::fault(Code::SourceChanged, message, hint).in_file(path)
     }
 }

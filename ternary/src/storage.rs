@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::{Descriptor, Error, Result, Stamp, text};
+use crate::{Code, Descriptor, Error, Result, Stamp, text};
 
 /// Something that holds bytes at offsets.
 pub trait ReadAt: Send + Sync {
@@ -109,7 +109,7 @@ impl Extent {
                 "the file is cut short: it ends at byte {}, but {size} bytes should start at {offset}",
                 self.size
             );
-            return Err(Error::damaged("truncated", message));
+            return Err(Error::damaged(Code::Truncated, message));
         }
         Ok(Self { source: self.source.clone(), offset: self.offset + offset, size })
     }

@@ -4,7 +4,9 @@ use std::fmt;
 use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
-use crate::{Band, Encoding, Error, Extent, Float, ReadAt, Result, Role, Warning, limits, simd};
+use crate::{
+    Band, Code, Encoding, Error, Extent, Float, ReadAt, Result, Role, Warning, limits, simd,
+};
 
 /// Dimensions, outermost first. The last is the length of a row; the others count rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,7 +19,7 @@ impl Shape {
         let columns = dimensions.pop().unwrap_or(1);
         let rows = dimensions.iter().fold(1_u64, |rows, &n| rows.saturating_mul(n));
         if rows == 0 || columns == 0 {
-            return Err(Error::damaged("invalid_shape", "a dimension is zero"));
+            return Err(Error::damaged(Code::InvalidShape, "a dimension is zero"));
         }
         limits::ROWS.check(rows)?;
         let columns = limits::COLUMNS.check(columns)?;
@@ -226,7 +228,7 @@ impl Tensor {
             encoding.name,
             rows.first_wiped_row()?
         );
-        Some(Warning::about(&self.name, "values_underflow", message))
+        Some(Warning::about(&self.name, Code::ValuesUnderflow, message))
     }
 
     /// Replaces the content of `band` with `rows` of a ternary tensor.

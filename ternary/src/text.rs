@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use crate::limits::Limit;
-use crate::{Error, Result};
+use crate::{Code, Error, Result};
 
 /// Reads a text file as editors save it: UTF-8, or UTF-16 behind a byte-order mark, with either
 /// kind of line end.
@@ -20,7 +20,7 @@ pub fn read(path: &Path, limit: Limit) -> Result<String> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
         let message = format!("`{}` is not UTF-8 text", path.display());
-        return Err(Error::refused("invalid_text", message, "save the file as UTF-8"));
+        return Err(Error::refused(Code::InvalidText, message, "save the file as UTF-8"));
     }
     Ok(text.replace("\r\n", "\n"))
 }
@@ -33,11 +33,11 @@ pub fn refuse_placeholder(start: &[u8]) -> Result<()> {
     };
     if begins("version https://git-lfs") {
         let message = "this is a Git LFS pointer, not the file it stands for";
-        return Err(Error::refused("lfs_pointer", message, "run `git lfs pull` in its folder"));
+        return Err(Error::refused(Code::LfsPointer, message, "run `git lfs pull` in its folder"));
     }
     if begins("<!doctype html") || begins("<html") {
         let hint = "download the file itself (its `resolve/` address), or use `hf:owner/name`";
-        return Err(Error::refused("html_page", "this is an HTML page, not a model file", hint));
+        return Err(Error::refused(Code::HtmlPage, "this is an HTML page, not a model file", hint));
     }
     Ok(())
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::{
-    Band, Cost, Data, Dense, DenseRows, Encoding, Error, Progress, Result, Shape, Span, Tensor,
-    TritRows, simd,
+    Band, Code, Cost, Data, Dense, DenseRows, Encoding, Error, Progress, Result, Shape, Span,
+    Tensor, TritRows, simd,
 };
 
 /// Rows of other tensors in a new order: `pieces` cuts a range of ours into ranges of theirs.
@@ -65,7 +65,7 @@ pub fn stack(name: &str, experts: &[Tensor]) -> Result<Tensor> {
     let kind = |tensor: &Tensor| (tensor.shape.clone(), tensor.encoding());
     if let Some(odd) = experts.iter().find(|expert| kind(expert) != kind(first)) {
         let message = format!("differs in shape or kind from `{}`", first.name);
-        return Err(Error::damaged("inconsistent", message).in_tensor(&odd.name));
+        return Err(Error::damaged(Code::Inconsistent, message).in_tensor(&odd.name));
     }
     let height = first.shape.rows();
     let mut cost = Cost::default();
@@ -149,7 +149,7 @@ pub fn encode(tensor: &Tensor, encoding: Encoding) -> Result<Tensor> {
         let Encoding { name, block, .. } = encoding;
         let message = format!("{name} needs a multiple of {block} weights in a row, not {columns}");
         let hint = "pass --embeddings f16 or keep";
-        return Err(Error::refused("does_not_fit", message, hint).in_tensor(&tensor.name));
+        return Err(Error::refused(Code::DoesNotFit, message, hint).in_tensor(&tensor.name));
     }
     let first_wiped_row = AtomicUsize::new(usize::MAX);
     let rows = Arc::new(Encoded { source: tensor.clone(), encoding, first_wiped_row });
@@ -175,7 +175,7 @@ impl DenseRows for Encoded {
         self.encoding.encode(&values, &mut bytes);
         if self.encoding.check_finite(&bytes, self.source.shape.columns()).is_err() {
             let message = format!("a value is too large for {}", self.encoding.name);
-            return Err(Error::refused("does_not_fit", message, "pass --embeddings keep"));
+            return Err(Error::refused(Code::DoesNotFit, message, "pass --embeddings keep"));
         }
         if let Some(place) = self.encoding.first_wiped(&values, &bytes) {
             let row = rows.start + place / self.source.shape.columns();

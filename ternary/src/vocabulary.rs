@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Error, Original, Result, Warning};
+use crate::{Code, Error, Original, Result, Warning};
 
 /// What a token is for. The values are those of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -216,7 +216,7 @@ const TURN_ENDS: [&str; 7] = [
 impl Vocabulary {
     /// Refuses a vocabulary that an engine would crash on.
     pub fn validate(self) -> Result<Self> {
-        let invalid = |message: String| Err(Error::damaged("invalid_tokenizer", message));
+        let invalid = |message: String| Err(Error::damaged(Code::InvalidTokenizer, message));
         let count = self.tokens.len();
         let special = [self.bos, self.unknown, self.padding].into_iter().flatten();
         let mut ids = special.chain(self.stops.iter().chain(self.strips.iter().flatten()).copied());
@@ -268,7 +268,7 @@ impl Vocabulary {
             format!("ends turns with `{}`, which is no token of the vocabulary", written[0])
         };
         let message = format!("the chat template {cause}, so answers may never end");
-        Some(Warning::new("turn_end_missing", message))
+        Some(Warning::new(Code::TurnEndMissing, message))
     }
 
     /// What is wrong with a template that writes none of the usual `marks`.

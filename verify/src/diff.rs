@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 use serde::Serialize;
 use tritpack_runtime::{Divergence, Ranks, Tokenizer};
-use tritpack_ternary::{Error, Model, Progress, Result, Warning};
+use tritpack_ternary::{Code, Error, Model, Progress, Result, Warning};
 
 use crate::compare::{self, Changes, Findings, Pair, ScaleRounding, Setting};
 use crate::{reference, text};
@@ -143,7 +143,7 @@ impl Difference {
     fn add_settings(&mut self, what: &str, findings: Option<Findings>) {
         let Some(findings) = findings else {
             let message = format!("the {what} were not compared: neither side's are understood");
-            return self.warnings.push(Warning::new("not_compared", message));
+            return self.warnings.push(Warning::new(Code::NotCompared, message));
         };
         self.settings.extend(findings.differences);
         self.notes.extend(findings.notes);

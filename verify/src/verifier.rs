@@ -2,7 +2,7 @@
 
 use tritpack_packer::Gguf;
 use tritpack_runtime::{Decoder, Ranks, Tokenizer, fingerprint};
-use tritpack_ternary::{Error, Model, Progress, Result, Warning};
+use tritpack_ternary::{Code, Error, Model, Progress, Result, Warning};
 
 use crate::checks::logits::Changed;
 use crate::checks::weights::{damage, is_damage};
@@ -49,7 +49,11 @@ impl Verifier<'_> {
         self.record(records::digests(file, self.ranks, self.progress)?);
         let model = match file.model(None) {
             Ok(model) => model,
-            Err(error) if error.code().starts_with("unsupported") => return Err(error),
+            Err(error)
+                if matches!(error.id(), Code::UnsupportedType | Code::UnsupportedVersion) =>
+            {
+                return Err(error);
+            }
             Err(error) => {
                 self.record(records::metadata(file, None));
                 self.record(Check::failed("structure", damage(error)?));
@@ -92,7 +96,7 @@ impl Verifier<'_> {
         };
         match self.decode(&model, tokenizer.as_ref(), source.zip(changed.as_ref())) {
             // What is read has been read before, so the fault is in what the model computes.
-            Err(error) if matches!(error.code(), "non_finite" | "activation_overflow") => {
+            Err(error) if matches!(error.id(), Code::NonFinite | Code::ActivationOverflow) => {
                 self.report.checks.retain(|check| check.name != "decode");
                 self.record(Check::failed("decode", error));
                 Ok(Some("the model cannot be decoded".to_owned()))
@@ -123,7 +127,7 @@ impl Verifier<'_> {
             return Err(error);
         }
         let message = format!("the file was not decoded: {error}");
-        self.report.warnings.push(Warning::new("not_decoded", message));
+        self.report.warnings.push(Warning::new(Code::NotDecoded, message));
         Ok(error.to_string())
     }
 
@@ -236,7 +240,7 @@ fn strict(report: &Verification) -> Check {
         report.checks.iter().filter(|check| check.status == Status::Skipped).filter(was_asked_for);
     let skipped = skipped
         .map(|check| format!("the {} check could not be made: {}", check.name, check.detail));
-    let unknown = report.warnings.iter().filter(|warning| warning.code == "unknown_setting");
+    let unknown = report.warnings.iter().filter(|warning| warning.id() == Code::UnknownSetting);
     let differences = unknown.map(|warning| warning.message.clone()).chain(skipped).collect();
     Check::of("strict", differences, "every setting is known, and every check was made")
 }

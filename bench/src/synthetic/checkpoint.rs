@@ -16,7 +16,7 @@ use sentencepiece_model::{
 };
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use tritpack_ternary::{Error, Float, Progress, Result, limits, text};
+use tritpack_ternary::{Code, Error, Float, Progress, Result, limits, text};
 
 // The shapes of BitNet b1.58 2B4T.
 const WIDTH: usize = 2560;
@@ -53,7 +53,7 @@ impl Checkpoint {
         let is_empty = folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
         if !is_empty && !holds_synthetic_checkpoint(folder) {
             let message = format!("`{}` holds other files", folder.display());
-            return Err(Error::refused("output_exists", message, "name a new or empty folder"));
+            return Err(Error::refused(Code::OutputExists, message, "name a new or empty folder"));
         }
         let settings = json!({ "tokenizer_class": "LlamaTokenizer", "add_bos_token": true });
         for (name, content) in [

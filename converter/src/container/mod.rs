@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
 use tritpack_ternary::{
-    Encoding, Error, Extent, InputFile, Progress, ReadAt, Result, Shape, Tensor, limits,
+    Code, Encoding, Error, Extent, InputFile, Progress, ReadAt, Result, Shape, Tensor, limits,
 };
 
 use crate::json::{Document, Node, is_present};
@@ -49,7 +49,7 @@ impl Stored {
         let Element::Plain(encoding) = self.element else {
             let message = "it is quantized in a way that is neither BitNet's nor MLX's, or its \
                            scales are missing";
-            return Err(Error::unsupported("unsupported_quantization", message).in_tensor(name));
+            return Err(Error::unsupported(Code::UnsupportedQuantization, message).in_tensor(name));
         };
         Ok(Tensor::dense(name, self.shape.clone(), encoding, self.bytes.clone()))
     }
@@ -100,7 +100,7 @@ impl Weights {
         for path in files {
             if !is_present(&path) {
                 let message = format!("the shard `{}` is missing", path.display());
-                return Err(Error::refused("missing_shard", message, "download it too"));
+                return Err(Error::refused(Code::MissingShard, message, "download it too"));
             }
             let file = Extent::whole(InputFile::open(&path)?);
             weights.add(&path, &file, progress).map_err(|e| e.in_file(&path))?;
@@ -118,7 +118,9 @@ impl Weights {
         limits::TENSORS.check((self.tensors.len() + tensors.len()) as u64)?;
         for (name, stored) in tensors {
             if self.tensors.contains_key(&name) {
-                return Err(Error::damaged("inconsistent", "it is in two shards").in_tensor(&name));
+                return Err(
+                    Error::damaged(Code::Inconsistent, "it is in two shards").in_tensor(&name)
+                );
             }
             self.tensors.insert(name, stored);
         }
@@ -147,7 +149,7 @@ fn stays_inside(path: &str) -> bool {
 pub(crate) fn no_weights() -> Error {
     let message = "it holds no `model.safetensors`, `pytorch_model.bin` or index of shards";
     let hint = "name the folder that holds the weights, or the file of weights itself";
-    Error::refused("missing_weights", message, hint)
+    Error::refused(Code::MissingWeights, message, hint)
 }
 
 pub(crate) fn holds_weights(file: &Path) -> bool {
@@ -186,7 +188,7 @@ impl Index {
         let mut listed = self.0.root().at("weight_map").members();
         listed.find(|shard| !weights.tensors.contains_key(shard.key)).map_or(Ok(()), |shard| {
             let message = format!("the index puts it in {}, but no shard has it", shard.value);
-            Err(Error::damaged("inconsistent", message).in_tensor(shard.key))
+            Err(Error::damaged(Code::Inconsistent, message).in_tensor(shard.key))
         })
     }
 }

@@ -13,7 +13,7 @@ use std::path::Path;
 
 use pytorch_reader::{DType, MAX_PICKLE_SIZE, PickleValue, PytorchReader, Tensor};
 use tritpack_ternary::{
-    Encoding, Error, Extent, InputFile, Progress, ReadAt, Result, Shape, limits,
+    Code, Encoding, Error, Extent, InputFile, Progress, ReadAt, Result, Shape, limits,
 };
 
 use super::{Element, Stored, pickle_size};
@@ -68,7 +68,7 @@ enum Place {
 }
 
 fn invalid(cause: impl Display) -> Error {
-    Error::damaged("invalid_pickle", format!("not a readable PyTorch checkpoint: {cause}"))
+    Error::damaged(Code::InvalidPickle, format!("not a readable PyTorch checkpoint: {cause}"))
 }
 
 /// Refuses a file whose directory or pickles the process has no memory for.
@@ -100,7 +100,7 @@ fn parse(path: &Path) -> Result<Vec<Tensor>> {
         let message =
             format!("the entry `{name}` is not a plain tensor, and pickles are never run");
         let hint = "save the model's state dict alone, best as safetensors";
-        return Err(Error::refused("invalid_pickle", message, hint));
+        return Err(Error::refused(Code::InvalidPickle, message, hint));
     }
     let mut tensors: Vec<Tensor> = tensors.into_values().collect();
     tensors.sort_unstable_by(|a, b| a.name.cmp(&b.name));

@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use tritpack_ternary::{Encoding, Error, Extent, ReadAt, Result, Shape, limits};
+use tritpack_ternary::{Code, Encoding, Error, Extent, ReadAt, Result, Shape, limits};
 
 use super::{Element, Stored};
 use crate::json::Census;
@@ -21,12 +21,12 @@ pub(super) fn read(file: &Extent) -> Result<Vec<(String, Stored)>> {
     census.check_memory()?;
     // This checks that each tensor has the size of its shape, and starts where the last one ended.
     let metadata: Metadata = serde_json::from_slice(&header).map_err(|cause| {
-        Error::damaged("invalid_safetensors", format!("invalid safetensors header: {cause}"))
+        Error::damaged(Code::InvalidSafetensors, format!("invalid safetensors header: {cause}"))
     })?;
     let data = file.slice(8 + length, metadata.data_len() as u64)?;
     if let extra @ 1.. = file.size() - 8 - length - data.size() {
         let message = format!("{extra} bytes follow the last tensor");
-        return Err(Error::damaged("invalid_safetensors", message));
+        return Err(Error::damaged(Code::InvalidSafetensors, message));
     }
     let mut tensors: Vec<_> = metadata.tensors().into_iter().collect();
     tensors.sort_unstable_by(|a, b| a.0.cmp(&b.0));

@@ -1,10 +1,10 @@
 //! Which class a checkpoint is of, and so which family.
 
-use tritpack_ternary::{Class, Error, Family, Nonlinearity, Result};
+use tritpack_ternary::{Class, Code, Error, Family, Nonlinearity, Result};
 
 use crate::json::Node;
 
-const UNSUPPORTED: &str = "unsupported_architecture";
+const UNSUPPORTED: Code = Code::UnsupportedArchitecture;
 
 /// Ternary models whose graphs we lack, by the start of their class and of their model type.
 const AUDITED_ONLY: [(&[&str], &str); 3] = [
@@ -67,7 +67,7 @@ pub(super) fn family(class: &Class, config: Node) -> Result<&'static Family> {
     let has_class = |family: &Family| family.classes.iter().any(|own| own.stem == class.stem);
     let mut families = Family::ALL.iter().copied().filter(|family| has_class(family));
     let family = families.find(|family| Some(family.nonlinearity) == nonlinearity);
-    family.ok_or_else(|| setting.unsupported("unsupported_activation"))
+    family.ok_or_else(|| setting.unsupported(Code::UnsupportedActivation))
 }
 
 /// Whether a checkpoint without a head uses its embedding as one.

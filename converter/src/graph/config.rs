@@ -1,8 +1,8 @@
 //! The hyperparameters in `config.json`.
 
 use tritpack_ternary::{
-    Family, Hyperparameters, LayerParameters, Multipliers, Pairing, Result, Rope, RopeScaling,
-    Routing, Tensor, Warning, limits,
+    Code, Family, Hyperparameters, LayerParameters, Multipliers, Pairing, Result, Rope,
+    RopeScaling, Routing, Tensor, Warning, limits,
 };
 
 use super::{class, keys, rope, windows};
@@ -65,7 +65,7 @@ impl Graph {
 fn routing(config: Node) -> Result<Routing> {
     let renormalizes = config.at("norm_topk_prob");
     if !renormalizes.get_or(false)? {
-        return Err(renormalizes.unsupported("unsupported_setting"));
+        return Err(renormalizes.unsupported(Code::UnsupportedSetting));
     }
     Ok(Routing {
         count: config.at("num_experts").or(config.at("num_local_experts")).require()?,

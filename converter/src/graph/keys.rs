@@ -3,13 +3,13 @@
 //! The keys are those of transformers' `PreTrainedConfig` in versions 4 and 5, of the classes that
 //! are supported, and of the published ternary checkpoints.
 
-use tritpack_ternary::{Family, Result, Warning};
+use tritpack_ternary::{Code, Family, Result, Warning};
 
 use crate::classes::Class::{DoubtfulUnless, Harmless, Honoured, RefusedUnless};
 use crate::classes::{KeyTable, Neutral};
 use crate::json::Node;
 
-const UNSUPPORTED: &str = "unsupported_setting";
+const UNSUPPORTED: Code = Code::UnsupportedSetting;
 
 #[rustfmt::skip]
 const CONFIG: KeyTable = KeyTable { refusal: UNSUPPORTED, rows: &[

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use tritpack_ternary::{
-    Architecture, Encoding, Error, ReadAt, Result, Role, Shape, Slot, Tensor, TensorId, limits,
-    views,
+    Architecture, Code, Encoding, Error, ReadAt, Result, Role, Shape, Slot, Tensor, TensorId,
+    limits, views,
 };
 
 use super::Graph;
@@ -55,7 +55,9 @@ pub(crate) fn rename(graph: Graph, tensors: &[Tensor]) -> Result<(Architecture, 
             TensorId::from_checkpoint(&tensor.name).ok_or_else(|| unknown(tensor))?;
         if tensor.encoding().is_some_and(|encoding| encoding.float().is_none()) {
             let message = "its type is none of F16, BF16 and F32";
-            return Err(Error::unsupported("unsupported_tensor", message).in_tensor(&tensor.name));
+            return Err(
+                Error::unsupported(Code::UnsupportedTensor, message).in_tensor(&tensor.name)
+            );
         }
         groups.entry(id.to_string()).or_default().push((expert, tensor));
     }
@@ -95,7 +97,7 @@ pub(crate) fn rename(graph: Graph, tensors: &[Tensor]) -> Result<(Architecture, 
 
 fn unknown(tensor: &Tensor) -> Error {
     let message = "it is not understood, and leaving it out could change the model";
-    Error::unsupported("unsupported_tensor", message).in_tensor(&tensor.name)
+    Error::unsupported(Code::UnsupportedTensor, message).in_tensor(&tensor.name)
 }
 
 /// One tensor from all that map to `name`: itself, or experts numbered from zero.

@@ -5,11 +5,11 @@
 
 use std::f64::consts::TAU;
 
-use tritpack_ternary::{Hyperparameters, Result, RopeScaling, Shape, Slot, Tensor, TensorId};
+use tritpack_ternary::{Code, Hyperparameters, Result, RopeScaling, Shape, Slot, Tensor, TensorId};
 
 use crate::json::Node;
 
-const UNSUPPORTED: &str = "unsupported_rope";
+const UNSUPPORTED: Code = Code::UnsupportedRope;
 
 fn settings(config: Node) -> Node {
     let old = config.at("rope_scaling");

@@ -1,10 +1,10 @@
 //! Which layers have a sliding window, as transformers' config classes decide it.
 
-use tritpack_ternary::{Result, Windows};
+use tritpack_ternary::{Code, Result, Windows};
 
 use crate::json::Node;
 
-const UNSUPPORTED: &str = "unsupported_setting";
+const UNSUPPORTED: Code = Code::UnsupportedSetting;
 
 /// The defaults of every class that has these settings.
 const DEFAULT_WINDOW: usize = 4096;

@@ -13,7 +13,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, RANGE};
 use reqwest::{RequestBuilder, Response, StatusCode, Url, redirect};
 use tokio::runtime::{Builder, Runtime};
-use tritpack_ternary::{Error, Progress, Result};
+use tritpack_ternary::{Code, Error, Progress, Result};
 
 use super::blob::{Description, Partial};
 use super::cache::Cache;
@@ -21,7 +21,6 @@ use super::environment;
 use super::patience::{Setback, requested_wait, with_retries, within};
 use crate::address::{Address, is_commit, is_relative, is_word};
 
-pub(super) const UNREACHABLE: &str = "hub_unreachable";
 /// As many as browsers and reqwest follow. A renamed repository takes two.
 const MAX_REDIRECTS: usize = 10;
 /// What a path in a URL cannot hold as it is.
@@ -73,7 +72,7 @@ impl<'a> Client<'a> {
             .map_err(|cause| unusable(&cause))?;
         let runtime = Builder::new_current_thread().enable_all().build();
         let runtime =
-            runtime.map_err(|cause| Error::fault("io", cause.to_string(), "try again"))?;
+            runtime.map_err(|cause| Error::fault(Code::Io, cause.to_string(), "try again"))?;
         Ok(Self { address, progress, endpoint, api, prober, credentials, runtime: Some(runtime) })
     }
 
@@ -260,8 +259,8 @@ impl<'a> Client<'a> {
     fn failed(&self, file: Option<&str>, cause: &str) -> Error {
         let hint = "check the network and HF_ENDPOINT, then run the command again";
         let (code, message) = match file {
-            Some(file) => ("download_failed", format!("cannot download `{file}`: {cause}")),
-            None => (UNREACHABLE, format!("cannot reach {}: {cause}", self.endpoint)),
+            Some(file) => (Code::DownloadFailed, format!("cannot download `{file}`: {cause}")),
+            None => (Code::HubUnreachable, format!("cannot reach {}: {cause}", self.endpoint)),
         };
         Error::fault(code, message, hint)
     }
@@ -282,11 +281,11 @@ impl<'a> Client<'a> {
     fn explain(&self, file: Option<&str>, response: &Response) -> Setback {
         let gated = || {
             let hint = "accept its terms on its page, and set HF_TOKEN to a token of that account";
-            Error::refused("hub_gated", "the repository is gated", hint)
+            Error::refused(Code::HubGated, "the repository is gated", hint)
         };
         let missing = |what: &str| {
             let hint = "check the spelling; a private repository needs a valid HF_TOKEN";
-            Error::refused("hub_not_found", format!("{what} was not found on the Hub"), hint)
+            Error::refused(Code::HubNotFound, format!("{what} was not found on the Hub"), hint)
         };
         let error = match (response.status(), text(response, "x-error-code"), file) {
             (StatusCode::FORBIDDEN, ..)

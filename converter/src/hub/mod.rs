@@ -10,10 +10,10 @@ mod selection;
 
 use std::path::PathBuf;
 
-use tritpack_ternary::{ErrorKind, Progress, Result, Warning};
+use tritpack_ternary::{Code, ErrorKind, Progress, Result, Warning};
 
 use self::cache::Cache;
-use self::client::{Client, UNREACHABLE};
+use self::client::Client;
 use self::selection::Snapshot;
 use crate::address::Address;
 
@@ -29,8 +29,8 @@ pub(crate) fn download(
         cached()
     } else {
         // Like the Hub's own client, we make do with the cache when the Hub cannot be reached.
-        fetch(address, &cache, progress).or_else(|error| match error.code() {
-            UNREACHABLE => cached().map_err(|_| error),
+        fetch(address, &cache, progress).or_else(|error| match error.id() {
+            Code::HubUnreachable => cached().map_err(|_| error),
             _ => Err(error),
         })
     };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use tritpack_ternary::{Error, Result, Warning, text};
+use tritpack_ternary::{Code, Error, Result, Warning, text};
 
 use super::cache::Cache;
 use super::selection::Snapshot;
@@ -23,7 +23,7 @@ const OPTIONAL: [&str; 5] = [
 fn not_cached(what: &str) -> Error {
     let hint =
         "run the command once with the Hub in reach and HF_HUB_OFFLINE unset, or check HF_HOME";
-    Error::refused("not_cached", format!("{what} is not in the cache"), hint)
+    Error::refused(Code::NotCached, format!("{what} is not in the cache"), hint)
 }
 
 /// The place of the model at `path` in the cached revision.
@@ -59,7 +59,7 @@ pub(super) fn find(cache: &Cache, path: &str, warnings: &mut Vec<Warning>) -> Re
              model. One run with the Hub in reach settles it",
             text::list(unknown.iter().map(|file| format!("`{file}`")), "or")
         );
-        warnings.push(Warning::new("cache_unconfirmed", message));
+        warnings.push(Warning::new(Code::CacheUnconfirmed, message));
     }
     Ok(place)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use tritpack_ternary::{Error, Result, text};
+use tritpack_ternary::{Code, Error, Result, text};
 
 use crate::checkpoint::read_config;
 use crate::container::{self, ENTRY_POINTS, Index};
@@ -101,6 +101,6 @@ impl<F: Fn(&str) -> Result<()>> Snapshot<F> {
                 format!("name one as `hf:owner/name/file.gguf`: {files}")
             }
         };
-        Error::refused("hub_file_not_found", message, hint)
+        Error::refused(Code::HubFileNotFound, message, hint)
     }
 }

@@ -1,6 +1,6 @@
 //! What `config.json` says about how the weights are stored.
 
-use tritpack_ternary::{Error, Result, Warning};
+use tritpack_ternary::{Code, Error, Result, Warning};
 
 use super::exemptions::Exemptions;
 use crate::classes::Class::{Harmless, Honoured, RefusedUnless};
@@ -10,7 +10,7 @@ use crate::json::Node;
 
 /// The keys of transformers' `BitNetQuantConfig`, and of MLX's settings.
 const QUANTIZATION: KeyTable = KeyTable {
-    refusal: "unsupported_setting",
+    refusal: Code::UnsupportedSetting,
     rows: &[
         (
             Honoured,
@@ -61,7 +61,7 @@ impl<'a> Declaration<'a> {
             Some(method) => {
                 let message = format!("this checkpoint is quantized with `{method}`, not ternary");
                 let hint = "use the ternary checkpoint that it was made from";
-                return Err(Error::refused("unsupported_quantization", message, hint));
+                return Err(Error::refused(Code::UnsupportedQuantization, message, hint));
             }
         }
         let class = settings.at("linear_class");
@@ -70,8 +70,8 @@ impl<'a> Declaration<'a> {
             ("bitlinear", _) => Some(Convention::Divisor),
             ("autobitlinear", "offline") => Some(Convention::Multiplier),
             ("autobitlinear", "online") => None,
-            ("autobitlinear", _) => return Err(mode.unsupported("unsupported_quantization")),
-            _ => return Err(class.unsupported("unsupported_quantization")),
+            ("autobitlinear", _) => return Err(mode.unsupported(Code::UnsupportedQuantization)),
+            _ => return Err(class.unsupported(Code::UnsupportedQuantization)),
         };
         declaration.masters = declaration.convention.is_none();
         let listed = settings.at("modules_to_not_convert");

@@ -8,8 +8,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tritpack_ternary::{
-    Band, Blemishes, Cost, Data, Dense, DenseRows, Encoding, Error, Extent, ReadAt, Result, Shape,
-    Tensor, TritRows, simd,
+    Band, Blemishes, Code, Cost, Data, Dense, DenseRows, Encoding, Error, Extent, ReadAt, Result,
+    Shape, Tensor, TritRows, simd,
 };
 
 use crate::container::Stored;
@@ -31,10 +31,10 @@ pub(super) fn tensor(
     let (bits, group): (usize, usize) =
         (setting("bits").require()?, setting("group_size").require()?);
     if setting("mode").get_or("affine")? != "affine" {
-        return Err(setting("mode").unsupported("unsupported_quantization"));
+        return Err(setting("mode").unsupported(Code::UnsupportedQuantization));
     }
     if !matches!(bits, 2 | 4 | 8) {
-        return Err(setting("bits").unsupported("unsupported_quantization"));
+        return Err(setting("bits").unsupported(Code::UnsupportedQuantization));
     }
     let mut dimensions = codes.shape.dimensions().to_vec();
     let columns = codes.shape.columns() * 32 / bits;
@@ -45,7 +45,7 @@ pub(super) fn tensor(
     if !covers(&scales) || !covers(&biases) {
         let message =
             format!("its scales and biases are not one for each {group} of {shape} weights");
-        return Err(Error::damaged("inconsistent", message));
+        return Err(Error::damaged(Code::Inconsistent, message));
     }
     let cost =
         Cost::symbols(codes.bytes.size()).with_scales(scales.cost.bytes() + biases.cost.bytes());
@@ -143,7 +143,7 @@ fn reread(trits: &mut [i8], scale: f32, bias: f32, blemishes: &mut Blemishes) ->
 
 fn not_ternary(row: usize) -> Error {
     let message = format!("row {row}: its 2-bit codes stand for more than -s, 0 and s");
-    Error::refused("not_ternary", message, "use the ternary checkpoint that this was made from")
+    Error::refused(Code::NotTernary, message, "use the ternary checkpoint that this was made from")
 }
 
 impl DenseRows for Affine {

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use rayon::prelude::*;
 use tritpack_ternary::absmean::{self, Absmean};
 use tritpack_ternary::recover::{Evidence, try_recover};
-use tritpack_ternary::{Encoding, Error, Progress, Result, Role, Tensor, views};
+use tritpack_ternary::{Code, Encoding, Error, Progress, Result, Role, Tensor, views};
 
 use crate::container::{Element, Stored};
 use declaration::Convention;
@@ -151,7 +151,7 @@ impl Reader<'_> {
             let message = "it has a `weight_scale`, but `config.json` does not declare packed \
                            weights, so that could multiply or divide";
             let hint = "use the `quantization_config` that was saved with these weights";
-            return Err(Error::refused("inconsistent", message, hint));
+            return Err(Error::refused(Code::Inconsistent, message, hint));
         };
         if scale.shape.weights() != 1 {
             return Err(unknown_quantization("its `weight_scale` is not a single number"));
@@ -159,7 +159,7 @@ impl Reader<'_> {
         let factor = scale.values().map(|values| values[0]).and_then(|value| {
             let factor = if convention == Convention::Divisor { 1.0 / value } else { value };
             let message = format!("its trits are divided by a `weight_scale` of {value}");
-            factor.is_finite().then_some(factor).ok_or(Error::damaged("zero_divisor", message))
+            factor.is_finite().then_some(factor).ok_or(Error::damaged(Code::ZeroDivisor, message))
         });
         let (mut tensor, kind) = if stored.element == Element::U8 {
             (packed::tensor(name, stored, factor)?, Kind::Packed)
@@ -170,7 +170,7 @@ impl Reader<'_> {
         } else {
             let trits = try_recover(&stored.plain(name)?, &stored.bytes, Evidence::Sample)?;
             let message = "it has a `weight_scale`, but does not hold trits";
-            let trits = trits.ok_or_else(|| Error::damaged("inconsistent", message))?;
+            let trits = trits.ok_or_else(|| Error::damaged(Code::Inconsistent, message))?;
             (views::multiply(&trits, factor?), Kind::Recovered)
         };
         tensor.cost = tensor.cost.with_scales(scale.cost.bytes());
@@ -182,14 +182,14 @@ impl Reader<'_> {
         let bits = self.declaration.clip_bits;
         if let bits @ 1.. = bits.require::<u32>()? {
             let message = format!("`w_bits` is {bits}, and ParetoQ is ternary only when it is 0");
-            return Err(Error::refused("not_ternary", message, "use the 1.58-bit checkpoint"));
+            return Err(Error::refused(Code::NotTernary, message, "use the 1.58-bit checkpoint"));
         }
         let tensor = stored.plain(name)?;
         let float = tensor.encoding().and_then(|encoding| encoding.float());
         let Some(float) = float.filter(|_| clips.shape.weights() == tensor.shape.rows() as u64)
         else {
             let message = "it is not floats with one `weight_clip_val` for each row";
-            return Err(Error::damaged("inconsistent", message));
+            return Err(Error::damaged(Code::Inconsistent, message));
         };
         let mut tensor = absmean::clip(&tensor, &stored.bytes, float, clips.values()?);
         tensor.cost = tensor.cost.with_scales(clips.cost.bytes());
@@ -198,5 +198,5 @@ impl Reader<'_> {
 }
 
 fn unknown_quantization(message: &str) -> Error {
-    Error::unsupported("unsupported_quantization", message)
+    Error::unsupported(Code::UnsupportedQuantization, message)
 }

@@ -7,7 +7,9 @@
 use std::ops::Range;
 
 use tritpack_ternary::views::blocks;
-use tritpack_ternary::{Band, Cost, Error, Extent, ReadAt, Result, Shape, Tensor, TritRows, simd};
+use tritpack_ternary::{
+    Band, Code, Cost, Error, Extent, ReadAt, Result, Shape, Tensor, TritRows, simd,
+};
 
 use crate::container::Stored;
 
@@ -16,7 +18,7 @@ const TYPE_NAME: &str = "U8";
 /// A bad `scale` is an error only once the rows are read, so that an audit can list them all.
 pub(super) fn tensor(name: &str, stored: &Stored, scale: Result<f32>) -> Result<Tensor> {
     let &[quarter, columns] = stored.shape.dimensions() else {
-        return Err(Error::damaged("invalid_shape", "packed trits must be a matrix"));
+        return Err(Error::damaged(Code::InvalidShape, "packed trits must be a matrix"));
     };
     let rows = Packed { bytes: stored.bytes.clone(), quarter, scale };
     let tensor = Tensor::from_trits(name, Shape::of(&[4 * quarter, columns])?, rows);
@@ -51,7 +53,7 @@ impl TritRows for Packed {
                 if unpack(bytes, 2 * quarter as u32, band.open_row()) > 1 {
                     let row = quarter * self.quarter + row;
                     return Err(Error::damaged(
-                        "invalid_code",
+                        Code::InvalidCode,
                         format!("row {row} holds the code 3, which is no trit"),
                     ));
                 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::json;
 use tritpack_ternary::limits::SETTINGS_BYTES;
-use tritpack_ternary::{Result, Warning, text};
+use tritpack_ternary::{Code, Result, Warning, text};
 
 use super::keys;
 use crate::json::{Document, Node};
@@ -64,7 +64,7 @@ pub(super) fn lost_stops(lost: &[Node], reason: &str) -> Option<Warning> {
     let more = (lost.len() > SHOWN).then(|| format!("{} more", lost.len() - SHOWN));
     let stops = text::list(shown.chain(more), "and");
     let message = format!("generation will not stop at {stops} (`{key}` in `{file}`): {reason}");
-    Some(Warning::new("stop_token_lost", message))
+    Some(Warning::new(Code::StopTokenLost, message))
 }
 
 fn rules_left_out(generation: Node) -> Option<Warning> {
@@ -76,5 +76,5 @@ fn rules_left_out(generation: Node) -> Option<Warning> {
         "`{}` forbids or forces tokens with {names}, which tritpack neither applies nor writes",
         generation.file
     );
-    (!names.is_empty()).then(|| Warning::new("setting_ignored", message))
+    (!names.is_empty()).then(|| Warning::new(Code::SettingIgnored, message))
 }

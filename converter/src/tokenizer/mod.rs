@@ -17,13 +17,13 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use tritpack_ternary::limits::{SETTINGS_BYTES, TEXT_BYTES};
-use tritpack_ternary::{Error, Original, Result, Segmenter, TokenKind, Vocabulary, Warning};
+use tritpack_ternary::{Code, Error, Original, Result, Segmenter, TokenKind, Vocabulary, Warning};
 
 use crate::json::{Document, Node, is_present};
 use class::TokenizerClass;
 use table::{Added, Finished, Table};
 
-const UNSUPPORTED: &str = "unsupported_tokenizer";
+const UNSUPPORTED: Code = Code::UnsupportedTokenizer;
 
 /// What is known before the tokenizer's main file is read.
 #[derive(Clone, Copy)]
@@ -138,7 +138,7 @@ fn core(folder: &Path, setup: Setup, warnings: &mut Vec<Warning>) -> Result<Core
     } else {
         let message = "it holds neither `tokenizer.json` nor `tokenizer.model` nor `vocab.json`";
         let hint = "save the model's tokenizer there with `save_pretrained`";
-        Err(Error::refused("missing_tokenizer", message, hint).in_file(folder))
+        Err(Error::refused(Code::MissingTokenizer, message, hint).in_file(folder))
     }
 }
 
@@ -172,7 +172,7 @@ fn added_ends(
     if add_bos.is_none() && matches!(wrapping, Wrapping::Expected) {
         let message = "`tokenizer_config.json` does not set `add_bos_token`, so texts get no start \
                        token, as in transformers 5; set it if the model was trained with one";
-        warnings.push(Warning::new("start_token_unstated", message));
+        warnings.push(Warning::new(Code::StartTokenUnstated, message));
     }
     Ok([add_bos.unwrap_or(false), settings.at("add_eos_token").get_or(false)?])
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use tritpack_ternary::limits::{self, TEXT_BYTES};
-use tritpack_ternary::{Error, Result, SPLITS, Step, Warning, text};
+use tritpack_ternary::{Code, Error, Result, SPLITS, Step, Warning, text};
 
 use super::class::{BYTE_LEVEL, TokenizerClass};
 use super::{Core, Setup, UNSUPPORTED, Wrapping, pipeline};
@@ -58,12 +58,12 @@ fn merges<'a>(lines: &'a str, tokens: Node) -> Result<Vec<&'a str>> {
         }
         if !line.split_once(' ').is_some_and(joins) {
             let message = format!("line {number} does not join two tokens of `{TOKENS_FILE}`");
-            return Err(Error::damaged("invalid_tokenizer", message));
+            return Err(Error::damaged(Code::InvalidTokenizer, message));
         }
         merges.push(line);
     }
     if merges.is_empty() {
-        return Err(Error::damaged("invalid_tokenizer", "it lists no merges"));
+        return Err(Error::damaged(Code::InvalidTokenizer, "it lists no merges"));
     }
     Ok(merges)
 }

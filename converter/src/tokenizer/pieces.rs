@@ -6,7 +6,7 @@ use std::path::Path;
 use prost::encoding::{DecodeContext, decode_key, decode_varint, skip_field};
 use sentencepiece_model::{ModelType, SentencePieceModel};
 use tritpack_ternary::{
-    Error, InputFile, Original, ReadAt, Result, Segmenter, TokenKind, Warning, limits,
+    Code, Error, InputFile, Original, ReadAt, Result, Segmenter, TokenKind, Warning, limits,
 };
 
 use super::table::Table;
@@ -46,12 +46,12 @@ pub(super) fn read(path: &Path, setup: Setup, warnings: &mut Vec<Warning>) -> Re
         let message = "`tokenizer.model` normalizes text first (`precompiled_charsmap` or \
                        `remove_extra_whitespaces`), which GGUF engines and transformers' Llama \
                        tokenizer do not";
-        warnings.push(Warning::new("tokenizer_approximated", message));
+        warnings.push(Warning::new(Code::TokenizerApproximated, message));
     }
     if model.denormalizer().is_some_and(|spec| !spec.precompiled_charsmap().is_empty()) {
         let message = "`denormalizer_spec` in `tokenizer.model` rewrites decoded text, which GGUF \
                        cannot express";
-        warnings.push(Warning::new("setting_ignored", message));
+        warnings.push(Warning::new(Code::SettingIgnored, message));
     }
     let mut table = Table::new(rows);
     for (id, piece) in model.pieces().iter().enumerate() {
@@ -84,10 +84,10 @@ fn parse(file: &InputFile, warnings: &mut Vec<Warning>) -> Result<SentencePieceM
     let mut bytes = vec![0; limits::SETTINGS_BYTES.check(file.size())?];
     file.read_at(0, &mut bytes)?;
     let model = SentencePieceModel::from_slice(&bytes).map_err(|cause| {
-        Error::damaged("invalid_tokenizer", format!("not a SentencePiece model: {cause}"))
+        Error::damaged(Code::InvalidTokenizer, format!("not a SentencePiece model: {cause}"))
     })?;
     if !model.pieces().iter().all(|piece| piece.score().is_finite()) {
-        return Err(Error::damaged("invalid_tokenizer", "a score is NaN or infinite"));
+        return Err(Error::damaged(Code::InvalidTokenizer, "a score is NaN or infinite"));
     }
     let unknown = unknown_fields(&bytes);
     let unknown: Vec<&str> = unknown.iter().map(String::as_str).collect();

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use serde_json::json;
 use tritpack_ternary::{
-    Original, Pipeline, Result, SPLITS, Segmenter, Step, TokenKind, Warning, limits,
+    Code, Original, Pipeline, Result, SPLITS, Segmenter, Step, TokenKind, Warning, limits,
 };
 
 use super::class::TokenizerClass;
@@ -77,7 +77,7 @@ fn review(file: Node, warnings: &mut Vec<Warning>) -> Result<()> {
     keys::list(model.at("merges"))?;
     if model.at("dropout").get_or(0.0)? != 0.0 {
         let message = "`dropout` in `tokenizer.json` skips merges at random, and is left out";
-        warnings.push(Warning::new("setting_ignored", message));
+        warnings.push(Warning::new(Code::SettingIgnored, message));
     }
     let parts = ["normalizer", "pre_tokenizer", "post_processor", "decoder"];
     parts.into_iter().try_for_each(|part| review_stage(file.at(part), warnings))
@@ -105,7 +105,7 @@ fn unusual_decoder(decoder: Node, is_pieces: bool) -> Option<Warning> {
          the same tokens may read as other text",
         stage.value.to_string()
     );
-    Some(Warning::new("setting_ignored", message))
+    Some(Warning::new(Code::SettingIgnored, message))
 }
 
 fn kind(stage: Node<'_>) -> &str {
@@ -239,7 +239,7 @@ fn scores(
     if cuts.filter(|(l, r)| ids.contains_key(l) && ids.contains_key(r)).count() > merge_count {
         let message = "GGUF has scores in place of this tokenizer's merges, so a few texts may \
                        get other tokens";
-        warnings.push(Warning::new("tokenizer_approximated", message));
+        warnings.push(Warning::new(Code::TokenizerApproximated, message));
     }
     Ok(scores)
 }

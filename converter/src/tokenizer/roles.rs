@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use tritpack_ternary::limits::SETTINGS_BYTES;
-use tritpack_ternary::{Result, Warning, text};
+use tritpack_ternary::{Code, Result, Warning, text};
 
 use super::table::{Added, Table};
 use super::{generation, keys};
@@ -91,5 +91,5 @@ fn missing_tokens(missing: &[Node], table: &Table) -> Result<Option<Warning>> {
         }
     }
     let message = format!("the vocabulary has no token for {}", text::list(&names, "or"));
-    Ok((!names.is_empty()).then(|| Warning::new("special_token_missing", message)))
+    Ok((!names.is_empty()).then(|| Warning::new(Code::SpecialTokenMissing, message)))
 }

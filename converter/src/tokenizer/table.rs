@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use tritpack_ternary::{Error, Result, TokenKind, Warning, limits};
+use tritpack_ternary::{Code, Error, Result, TokenKind, Warning, limits};
 
 use super::keys;
 use crate::json::Node;
@@ -79,7 +79,7 @@ impl Table {
             let message =
                 format!("the tokenizer has a token {id}, but the embedding has {rows} rows");
             let hint = "use the tokenizer that was saved with these weights";
-            return Err(Error::refused("inconsistent", message, hint));
+            return Err(Error::refused(Code::Inconsistent, message, hint));
         }
         match self.place(id)?.replace((text.to_owned(), kind)) {
             Some((other, _)) => Err(shared_id(id, text, &other)),
@@ -139,7 +139,7 @@ impl Table {
             let message = format!(
                 "the added tokens from id {first} on have no row in the embedding, and are left out"
             );
-            warnings.push(Warning::new("tokens_without_rows", message));
+            warnings.push(Warning::new(Code::TokensWithoutRows, message));
         }
         self.tokens.resize(self.rows.unwrap_or(self.tokens.len()), None);
         let padding = |id| (format!("[PAD{id}]"), TokenKind::Padding);
@@ -159,5 +159,5 @@ impl Table {
 }
 
 fn shared_id(id: usize, one: &str, other: &str) -> Error {
-    Error::damaged("invalid_tokenizer", format!("both {one:?} and {other:?} are token {id}"))
+    Error::damaged(Code::InvalidTokenizer, format!("both {one:?} and {other:?} are token {id}"))
 }

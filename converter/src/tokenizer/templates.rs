@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use tritpack_ternary::limits::SETTINGS_BYTES;
-use tritpack_ternary::{Error, Result, Warning, text};
+use tritpack_ternary::{Code, Error, Result, Warning, text};
 
 use super::keys;
 use crate::json::{Document, Node, is_present};
@@ -22,7 +22,7 @@ pub(super) fn read(
     let in_json = json.root().at("chat_template");
     if json.exists() && !in_json.is_set() {
         let message = "`chat_template.json` has no `chat_template`, and is passed over";
-        warnings.push(Warning::new("setting_ignored", message));
+        warnings.push(Warning::new(Code::SettingIgnored, message));
     }
     let mut templates = listed(in_json.or(settings.at("chat_template")))?;
 

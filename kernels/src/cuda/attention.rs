@@ -1,6 +1,6 @@
 //! The KV cache on the device, and causal attention over it.
 
-use tritpack_ternary::{Attention as Spec, Error, Pairing, Result};
+use tritpack_ternary::{Attention as Spec, Code, Error, Pairing, Result};
 
 use super::abi::{self, Launch};
 use super::{Batch, Buffer, Gpu, Stretch};
@@ -18,7 +18,7 @@ fn kernels(spec: &Spec) -> Result<(usize, [&'static str; 3])> {
     let size = spec.head_size;
     KERNELS.into_iter().find(|&(padded, _)| size <= padded).ok_or_else(|| {
         let message = format!("heads of {size} are larger than the 256 that the CUDA kernels take");
-        Error::unsupported("unsupported_shape", message).with_hint("use --device cpu")
+        Error::unsupported(Code::UnsupportedShape, message).with_hint("use --device cpu")
     })
 }
 

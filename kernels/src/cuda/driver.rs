@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use bytesize::ByteSize;
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError, result};
-use tritpack_ternary::{Error, Result};
+use tritpack_ternary::{Code, Error, Result};
 
 use super::abi::{Address, Launch};
 use super::queue::Queue;
@@ -46,19 +46,19 @@ impl Card {
 fn old_driver(found: &str) -> Error {
     let message =
         format!("the NVIDIA driver is too old: it supports {found}, and CUDA 12.4 is needed");
-    Error::fault("old_driver", message, format!("install driver 550 or later, {OR_CPU}"))
+    Error::fault(Code::OldDriver, message, format!("install driver 550 or later, {OR_CPU}"))
 }
 
 fn out_of_memory(message: String) -> Error {
     let hint = format!("free some of its memory, use fewer tokens or --layout bitcos, {OR_CPU}");
-    Error::fault("device_memory", message, hint)
+    Error::fault(Code::DeviceMemory, message, hint)
 }
 
 fn fault(cause: DriverError) -> Error {
     match cause.0 {
         CUresult::CUDA_ERROR_NO_DEVICE => {
             let hint = format!("check `nvidia-smi` and CUDA_VISIBLE_DEVICES, {OR_CPU}");
-            Error::fault("no_device", "the NVIDIA driver finds no CUDA device", hint)
+            Error::fault(Code::NoDevice, "the NVIDIA driver finds no CUDA device", hint)
         }
         CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => old_driver("only older PTX"),
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
@@ -66,7 +66,7 @@ fn fault(cause: DriverError) -> Error {
         }
         code => {
             let hint = format!("check `nvidia-smi` and try again, {OR_CPU}");
-            Error::fault("device", format!("the CUDA driver failed with {code:?}"), hint)
+            Error::fault(Code::Device, format!("the CUDA driver failed with {code:?}"), hint)
         }
     }
 }
@@ -77,7 +77,7 @@ fn find_card() -> Result<Card> {
     if !unsafe { sys::is_culib_present() } {
         let hint = format!("install NVIDIA's driver (no toolkit is needed), {OR_CPU}");
         return Err(Error::fault(
-            "no_driver",
+            Code::NoDriver,
             "no NVIDIA driver was found: libcuda cannot be loaded",
             hint,
         ));
@@ -110,7 +110,7 @@ fn find_card() -> Result<Card> {
             "the {name} is too old: its compute capability is {major}.{minor}, and 8.0 is needed"
         );
         let hint = format!("choose an Ampere or newer card with CUDA_VISIBLE_DEVICES, {OR_CPU}");
-        return Err(Error::fault("old_device", message, hint));
+        return Err(Error::fault(Code::OldDevice, message, hint));
     }
     Ok(card)
 }

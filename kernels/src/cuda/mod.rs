@@ -17,6 +17,7 @@ mod experts;
 mod matrix;
 mod pack;
 mod product;
+mod projection;
 mod queue;
 mod stack;
 mod ternary;

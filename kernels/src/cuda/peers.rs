@@ -8,7 +8,7 @@ use cudarc::cublas::sys::cublasComputeType_t::{CUBLAS_COMPUTE_32F, CUBLAS_COMPUT
 use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublas::sys::cudaDataType::{CUDA_R_8I, CUDA_R_16F, CUDA_R_32F, CUDA_R_32I};
 use cudarc::cublas::{CudaBlas, result, sys};
-use tritpack_ternary::{Error, Result};
+use tritpack_ternary::{Code, Error, Result};
 
 use super::abi::{self, Launch};
 use super::{Buffer, Gpu};
@@ -95,7 +95,7 @@ pub fn cublas_seconds(
             beta, out as *mut c_void, sum, m, compute, algorithm,
         );
         done.map_err(|cause| {
-            Error::fault("device", format!("cuBLAS failed with {:?}", cause.0), "try again")
+            Error::fault(Code::Device, format!("cuBLAS failed with {:?}", cause.0), "try again")
         })
     };
     multiply().ok().map(|()| median_seconds(gpu, multiply)).transpose()

@@ -1,12 +1,11 @@
-//! A projection: norm, rounding, product, and what becomes of the result.
+//! What a product needs besides its matrix: its input, its output and scratch memory.
 
 use std::ops::Range;
 
 use tritpack_ternary::{Activations, Nonlinearity, Result};
 
 use super::abi::{self, Address};
-use super::matrix::Kind;
-use super::{Buffer, Gpu, Matrix};
+use super::{Buffer, Gpu};
 
 /// The activations that a projection reads.
 #[derive(Clone)]
@@ -76,8 +75,8 @@ impl Product {
 /// The settings of a model's projections, and scratch memory that grows to the largest of them.
 pub struct Workspace {
     pub(super) gpu: Gpu,
-    activations: Activations,
-    epsilon: f32,
+    pub(super) activations: Activations,
+    pub(super) epsilon: f32,
     pub(super) codes: Buffer<i8>,
     pub(super) group_scales: Buffer<f32>,
     pub(super) token_scales: Buffer<f32>,
@@ -98,57 +97,5 @@ impl Workspace {
             expanded: gpu.buffer(),
             staged: gpu.buffer(),
         }
-    }
-
-    /// Queues a product, whose rows go to the start of `out`.
-    pub fn project(
-        &mut self,
-        matrix: &Matrix,
-        input: Input,
-        finish: Finish,
-        out: &mut Buffer<f32>,
-    ) -> Result<()> {
-        let tokens = input.tokens.len();
-        let out = matrix.output(finish, out, tokens)?;
-        let input = self.input(matrix, input, 1);
-        self.multiply(
-            matrix,
-            &Product { input, out, tokens, jobs: tokens, routes: Routes::default() },
-        )
-    }
-
-    pub(super) fn input(&self, matrix: &Matrix, input: Input, jobs_per_row: usize) -> abi::Input {
-        let (Input { values, tokens, norm }, columns) = (input, matrix.columns);
-        abi::Input {
-            values: values.span(tokens.start * columns, tokens.len() * columns),
-            norm: norm.map_or(0, |norm| norm.span(0, columns)),
-            columns: columns as u32,
-            epsilon: self.epsilon,
-            per_token: (self.activations == Activations::Token).into(),
-            jobs_per_row: jobs_per_row as u32,
-        }
-    }
-
-    pub(super) fn multiply(&mut self, matrix: &Matrix, product: &Product) -> Result<()> {
-        match &matrix.kind {
-            Kind::Ternary(matrix) => matrix.multiply(self, product),
-            Kind::Dense(matrix) => matrix.multiply(self, product),
-        }
-    }
-}
-
-impl Matrix {
-    pub(super) fn output(
-        &self,
-        finish: Finish,
-        out: &mut Buffer<f32>,
-        jobs: usize,
-    ) -> Result<abi::Output> {
-        assert_eq!(
-            self.gated,
-            matches!(finish, Finish::Gate(_)),
-            "a gate needs its interleaved rows"
-        );
-        finish.output(out, jobs, self.outputs)
     }
 }

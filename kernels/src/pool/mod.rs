@@ -16,7 +16,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tritpack_ternary::{Error, Result};
+use tritpack_ternary::{Code, Error, Result};
 
 use self::crew::Crew;
 
@@ -27,7 +27,11 @@ impl Pool {
     /// A pool of `threads`, the caller included.
     pub fn new(threads: usize) -> Result<Self> {
         Crew::start(threads.saturating_sub(1)).map(Self).map_err(|cause| {
-            Error::fault("threads", format!("cannot start a thread: {cause}"), "lower --threads")
+            Error::fault(
+                Code::Threads,
+                format!("cannot start a thread: {cause}"),
+                "lower --threads",
+            )
         })
     }
 

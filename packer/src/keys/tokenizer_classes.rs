@@ -1,6 +1,6 @@
 //! The class of each `tokenizer.*` key, after llama.cpp's `llama-vocab.cpp`.
 
-use tritpack_ternary::{Metadata, Value, Warning, text};
+use tritpack_ternary::{Code, Metadata, Value, Warning, text};
 
 /// What becomes of a key.
 #[derive(Clone, Copy)]
@@ -108,7 +108,7 @@ pub(super) fn review(metadata: &Metadata, warnings: &mut Vec<Warning>) {
     }
     if !ignored.is_empty() {
         let message = format!("tritpack does not apply {}", text::list(ignored, "or"));
-        warnings.push(Warning::new("setting_ignored", message));
+        warnings.push(Warning::new(Code::SettingIgnored, message));
     }
     warnings.extend(Warning::unknown_settings(&unknown, "the GGUF's metadata"));
 }

@@ -5,7 +5,7 @@
 
 use gguf_rs_lib::format::GGUFValueType;
 use tritpack_ternary::{
-    Error, Metadata, Result, SPLITS, Segmenter, Split, TokenKind, Value, Vocabulary, Warning,
+    Code, Error, Metadata, Result, SPLITS, Segmenter, Split, TokenKind, Value, Vocabulary, Warning,
     limits,
 };
 
@@ -235,7 +235,7 @@ fn owned(texts: Vec<&str>) -> Vec<String> {
 
 fn unknown_tokenizer(key: &str, value: &str) -> Error {
     let message = format!("`{key}` is `{value:.100}`, a tokenizer that is not supported");
-    Error::unsupported("unknown_tokenizer", message)
+    Error::unsupported(Code::UnknownTokenizer, message)
 }
 
 fn byte_pairs(
@@ -250,7 +250,7 @@ fn byte_pairs(
             let is_llama3 = tokens.iter().any(|token| token == "<|begin_of_text|>");
             let guess = if is_llama3 { "llama-bpe" } else { "gpt-2" };
             let message = format!("the file names no pre-tokenizer; `{guess}` is assumed");
-            warnings.push(Warning::new("pre_tokenizer_guessed", message));
+            warnings.push(Warning::new(Code::PreTokenizerGuessed, message));
             guess
         }
         Some(pre) => pre,

@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tritpack_ternary::{
-    Band, Cost, Error, Extent, Float, ReadAt, Result, Shape, Span, Survey, Ternary, TritRows, simd,
+    Band, Code, Cost, Error, Extent, Float, ReadAt, Result, Shape, Span, Survey, Ternary, TritRows,
+    simd,
 };
 
 use super::{Fit, Label, Layout, Misfit, Packed, Packer, f16_error};
@@ -101,7 +102,7 @@ pub(super) fn unpack_row<C: Unpack<W, B>, const W: usize, const B: usize>(
         return Ok(());
     }
     Err(Error::refused(
-        "invalid_code",
+        Code::InvalidCode,
         "a weight has the code 3, which is no trit",
         "the file is damaged or its model is not ternary: download or convert it again",
     ))

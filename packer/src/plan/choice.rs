@@ -1,7 +1,8 @@
 //! Chooses each tensor's layout: exact in the format, exact in the fallback, or refused.
 
 use tritpack_ternary::{
-    Change, Cost, Error, Model, Progress, Result, Role, Span, Survey, Tensor, Warning, text, views,
+    Change, Code, Cost, Error, Model, Progress, Result, Role, Span, Survey, Tensor, Warning, text,
+    views,
 };
 
 use super::{PlanOptions, map_tensors};
@@ -93,7 +94,7 @@ pub(super) fn choose(
              with a relative RMS error of up to {:.2}%",
             100.0 * worst
         );
-        warnings.push(Warning::new("scales_merged", message));
+        warnings.push(Warning::new(Code::ScalesMerged, message));
     }
     Ok((choices.into_iter().flatten().collect(), warnings))
 }
@@ -128,14 +129,14 @@ fn elsewhere(model: &Model, choices: &[Option<Choice>], format: Format) -> Vec<W
         let Err(Misfit { reason, .. }) = pack(tensor, survey, format.layout()) else { continue };
         let message = format!("is stored as {}, not {format}: {reason}", layout.name());
         if tensor.role().is_vocabulary() {
-            warnings.push(Warning::about(&tensor.name, "embedding_not_packed", message));
+            warnings.push(Warning::about(&tensor.name, Code::EmbeddingNotPacked, message));
         } else {
             fallen.push((&tensor.name, message));
         }
     }
     if let Some((name, message)) = fallen.first() {
         let message = format!("{message} ({} tensors fall back in all)", fallen.len());
-        warnings.push(Warning::about(name, "fallback_used", message));
+        warnings.push(Warning::about(name, Code::FallbackUsed, message));
     }
     warnings
 }
@@ -158,5 +159,5 @@ fn refusal(
          format{lossy}"
     );
     let message = format!("{format} cannot hold it: {}", misfit.reason);
-    Error::refused("does_not_fit", message, hint).in_tensor(&tensor.name)
+    Error::refused(Code::DoesNotFit, message, hint).in_tensor(&tensor.name)
 }

@@ -5,7 +5,7 @@ mod parts;
 mod tokenizer;
 
 use rayon::prelude::*;
-use tritpack_ternary::{Blemishes, Cost, Model, Progress, Result, Survey, Tensor, Warning};
+use tritpack_ternary::{Blemishes, Code, Cost, Model, Progress, Result, Survey, Tensor, Warning};
 
 pub(crate) use self::choice::Choice;
 pub(crate) use self::parts::Parts;
@@ -145,12 +145,18 @@ impl Plan {
     fn engine_warning(&self) -> Option<Warning> {
         let engine = self.format.usual_engine()?;
         let (Some(objection), format) = (self.objection(engine), self.format) else {
-            return engine.caveat(&self.model).map(|caveat| Warning::new("engine_caveat", caveat));
+            return engine
+                .caveat(&self.model)
+                .map(|caveat| Warning::new(Code::EngineCaveat, caveat));
         };
-        let others = self.engines().into_iter().map(Engine::name).chain(["tritpack"]);
-        let others = tritpack_ternary::text::list(others, "or");
-        let message = format!("{engine} cannot run this {format} file: {objection}; use {others}");
-        Some(Warning::new("engine_cannot_run", message))
+        let mut others: Vec<&str> = self.engines().into_iter().map(Engine::name).collect();
+        others.extend(self.model.check_runnable().is_ok().then_some("tritpack"));
+        let remedy = match others[..] {
+            [] => String::new(),
+            _ => format!("; use {}", tritpack_ternary::text::list(others, "or")),
+        };
+        let message = format!("{engine} cannot run this {format} file: {objection}{remedy}");
+        Some(Warning::new(Code::EngineCannotRun, message))
     }
 
     fn tokenizer_warnings(&self) -> Vec<Warning> {
@@ -168,7 +174,7 @@ fn max_scale_error(choices: &[Choice]) -> f32 {
 }
 
 /// The losses that nobody asked for, each with the code of its warning.
-fn tolerated(choices: &[Choice], surveys: &[Option<Survey>]) -> Vec<(&'static str, String)> {
+fn tolerated(choices: &[Choice], surveys: &[Option<Survey>]) -> Vec<(Code, String)> {
     let mut blemishes = Blemishes::default();
     surveys.iter().flatten().for_each(|survey| blemishes.merge(survey.blemishes));
     let Blemishes { snapped_groups, snap_error, .. } = blemishes;
@@ -178,7 +184,7 @@ fn tolerated(choices: &[Choice], surveys: &[Option<Survey>]) -> Vec<(&'static st
             "nearly equal magnitudes count as one in {snapped_groups} groups, \
              with a relative error of at most {snap_error:.1e}"
         );
-        changes.push(("scales_snapped", change));
+        changes.push((Code::ScalesSnapped, change));
     }
     let rounded = choices.iter().filter(|choice| choice.fit.scale_error > 0.0).count();
     if rounded > 0 {
@@ -187,7 +193,7 @@ fn tolerated(choices: &[Choice], surveys: &[Option<Survey>]) -> Vec<(&'static st
              with a relative error of at most {:.1e}",
             max_scale_error(choices)
         );
-        changes.push(("scales_rounded", change));
+        changes.push((Code::ScalesRounded, change));
     }
     changes
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use tritpack_ternary::{Error, Model, Result, limits};
+use tritpack_ternary::{Code, Error, Model, Result, limits};
 
 use super::Choice;
 use crate::Format;
@@ -60,7 +60,7 @@ fn check<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<()> {
             continue;
         };
         let hint = "BITCOS adds up to 9 bytes to a name; other formats keep it as it is";
-        return Err(Error::refused("does_not_fit", reason, hint).in_tensor(name));
+        return Err(Error::refused(Code::DoesNotFit, reason, hint).in_tensor(name));
     }
     limits::TENSORS.check(names.len() as u64).map(drop)
 }

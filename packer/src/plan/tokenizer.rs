@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use tritpack_ternary::{Metadata, Segmenter, Split, Vocabulary, Warning, text};
+use tritpack_ternary::{Code, Metadata, Segmenter, Split, Vocabulary, Warning, text};
 
 use crate::keys::vocabulary;
 
@@ -17,7 +17,8 @@ pub(super) fn nearest_split(vocabulary: &Vocabulary) -> Option<Warning> {
          texts may get other tokens there",
         split.name
     );
-    (Split::meant_by(name) != Some(split)).then(|| Warning::new("tokenizer_approximated", message))
+    (Split::meant_by(name) != Some(split))
+        .then(|| Warning::new(Code::TokenizerApproximated, message))
 }
 
 /// What to know before running the file in another engine. `carried` is a GGUF source's metadata.
@@ -25,7 +26,7 @@ pub(super) fn in_engines(vocabulary: &Vocabulary, carried: Option<&Metadata>) ->
     let differences = differences(vocabulary).into_iter().map(|difference| {
         let message =
             format!("unlike the source's tokenizer, llama.cpp and its forks {difference}");
-        Warning::new("engine_tokenizes_otherwise", message)
+        Warning::new(Code::EngineTokenizesOtherwise, message)
     });
     differences.chain(missing_byte(vocabulary)).chain(missed_stops(vocabulary, carried)).collect()
 }
@@ -72,14 +73,14 @@ fn missing_byte(vocabulary: &Vocabulary) -> Option<Warning> {
         "the vocabulary lacks byte tokens such as `{missing}` (`byte_fallback`), so llama.cpp and \
          its forks abort on a character that has no token"
     );
-    Some(Warning::new("engine_aborts", message))
+    Some(Warning::new(Code::EngineAborts, message))
 }
 
 fn missed_stops(vocabulary: &Vocabulary, carried: Option<&Metadata>) -> Option<Warning> {
     if vocabulary.stops.is_empty() {
         let message = "the model names no stop token, so llama.cpp and its forks stop at their \
                        default id, whatever token that is";
-        return Some(Warning::new("stop_token_lost", message));
+        return Some(Warning::new(Code::StopTokenLost, message));
     }
     let missed = vocabulary::stops_that_engines_miss(vocabulary, carried);
     let name = |&id: &u32| format!("`{:.100}` ({id})", vocabulary.tokens[id as usize]);
@@ -87,5 +88,5 @@ fn missed_stops(vocabulary: &Vocabulary, carried: Option<&Metadata>) -> Option<W
         "GGUF has keys for three stop tokens, so only tritpack stops at {}",
         text::list(missed.iter().map(name), "and")
     );
-    (!missed.is_empty()).then(|| Warning::new("stop_token_lost", message))
+    (!missed.is_empty()).then(|| Warning::new(Code::StopTokenLost, message))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use tritpack_ternary::{Encoding, Error, Extent, ReadAt, Result, Shape};
+use tritpack_ternary::{Code, Encoding, Error, Extent, ReadAt, Result, Shape};
 
 use super::parts::Part;
 use super::{Stored, owners};
@@ -99,7 +99,7 @@ fn settle(id: u32, slots: &[&Slot], we_wrote_it: bool) -> Result<Kind> {
                  engine, or damaged",
             ),
         };
-        slots[0].blame(Error::refused("unsupported_type", message, hint))
+        slots[0].blame(Error::refused(Code::UnsupportedType, message, hint))
     };
     let mismatch = || unsupported("and the tensors' sizes match none of these that tritpack reads");
     if let Some(encoding) = Encoding::from_id(id) {
@@ -160,7 +160,10 @@ pub(super) fn locate(
             } else if !entry.offset.is_multiple_of(part.alignment) {
                 return Err(invalid(format!("its offset {} is not aligned", entry.offset)));
             } else if size > room {
-                return Err(Error::damaged("overlapping_tensors", "it overlaps the next tensor"));
+                return Err(Error::damaged(
+                    Code::OverlappingTensors,
+                    "it overlaps the next tensor",
+                ));
             }
             padding.push(part.content.slice(start + size, room - size)?);
             Ok(bytes)

@@ -16,7 +16,8 @@ use std::sync::Arc;
 pub use model::mislabelled_file_type;
 pub use owners::owner_of_type;
 use tritpack_ternary::{
-    Encoding, Error, Extent, Float, Metadata, Progress, Provenance, ReadAt, Result, Warning, text,
+    Code, Encoding, Error, Extent, Float, Metadata, Progress, Provenance, ReadAt, Result, Warning,
+    text,
 };
 use twox_hash::XxHash3_64;
 
@@ -65,7 +66,7 @@ fn assumed_order(stored: &[Stored]) -> Option<Warning> {
                    another order under the same id, which would be read scrambled, and only \
                    `verify --against` the checkpoint tells them apart";
     let is_foreign = |stored: &Stored| stored.type_id == i2_s::ID && stored.digest.is_none();
-    stored.iter().any(is_foreign).then(|| Warning::new("assumed_weight_order", message))
+    stored.iter().any(is_foreign).then(|| Warning::new(Code::AssumedWeightOrder, message))
 }
 
 /// Names the keys that are not as tritpack wrote them, if there are any.
@@ -75,7 +76,7 @@ fn edited_keys(edits: &Edits) -> Option<Warning> {
     let others = (edits.keys.len() > SHOWN).then(|| format!("{} more", edits.keys.len() - SHOWN));
     let names = text::list(names.chain(others), "and");
     let message = format!("{names} changed after tritpack wrote the file, by an edit or by damage");
-    (!edits.keys.is_empty()).then(|| Warning::new("metadata_changed", message))
+    (!edits.keys.is_empty()).then(|| Warning::new(Code::MetadataChanged, message))
 }
 
 /// An open GGUF file, or all the parts of one.
@@ -120,7 +121,7 @@ impl Gguf {
         {
             let message = "has another type than when tritpack wrote it: another program has \
                            rewritten the file, and its digests no longer apply";
-            warnings.push(Warning::about(&retyped.name, "stale_digests", message));
+            warnings.push(Warning::about(&retyped.name, Code::StaleDigests, message));
             stored.iter_mut().for_each(|stored| stored.digest = None);
             dropped.clear();
             edits = None;
@@ -172,7 +173,8 @@ impl Gguf {
 
     /// Refuses a file with anything but zeros between and behind its tensors.
     pub fn check_padding(&self) -> Result<()> {
-        let stray = || Error::damaged("invalid_padding", "the padding between tensors is not zero");
+        let stray =
+            || Error::damaged(Code::InvalidPadding, "the padding between tensors is not zero");
         let check = |bytes: &[u8]| bytes.iter().all(|&b| b == 0).then_some(()).ok_or_else(stray);
         self.padding.iter().try_for_each(|padding| padding.for_pieces(check))
     }
@@ -181,7 +183,7 @@ impl Gguf {
     pub fn check_digests(&self, progress: &Progress) -> Result<()> {
         use rayon::prelude::*;
         if let Some(name) = self.dropped.first() {
-            let error = Error::damaged("digest_mismatch", "the file records it, but lacks it");
+            let error = Error::damaged(Code::DigestMismatch, "the file records it, but lacks it");
             return Err(error.in_tensor(name));
         }
         let recorded = || self.stored.par_iter().filter(|stored| stored.digest.is_some());
@@ -190,7 +192,7 @@ impl Gguf {
             Ok(digest) if Some(digest) == stored.digest => None,
             Ok(_) => {
                 let error =
-                    Error::damaged("digest_mismatch", "its bytes do not match their digest");
+                    Error::damaged(Code::DigestMismatch, "its bytes do not match their digest");
                 Some(error.in_tensor(&stored.name))
             }
             Err(error) => Some(error),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use tritpack_ternary::absmean::{self, Absmean};
 use tritpack_ternary::recover::{Evidence, try_recover};
-use tritpack_ternary::{Change, Data, Error, Model, Result, Shape, Tensor, text, views};
+use tritpack_ternary::{Change, Code, Data, Error, Model, Result, Shape, Tensor, text, views};
 
 use super::directory::Kind;
 use super::{Gguf, Stored};
@@ -42,7 +42,7 @@ impl Gguf {
                 (tokens, Ok(architecture)) if tokens != architecture.vocabulary => {
                     let rows = architecture.vocabulary;
                     let message = format!("it has {tokens} tokens, but {rows} rows of embedding");
-                    Err(Error::damaged("inconsistent", message))
+                    Err(Error::damaged(Code::Inconsistent, message))
                 }
                 _ => Ok(Arc::new(vocabulary)),
             }
@@ -163,7 +163,7 @@ fn check_ternary(tensors: &[Tensor]) -> Result<()> {
         Some(tensor) => Error::not_ternary(&tensor.name),
         None => {
             let hint = "packing does not make a model ternary: start from a ternary checkpoint";
-            Error::refused("not_ternary", "the file holds no ternary tensor", hint)
+            Error::refused(Code::NotTernary, "the file holds no ternary tensor", hint)
         }
     })
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use tritpack_ternary::{
-    Error, Extent, InputFile, Metadata, Progress, ReadAt, Result, Warning, limits,
+    Code, Error, Extent, InputFile, Metadata, Progress, ReadAt, Result, Warning, limits,
 };
 
 use crate::header::{Entry, Header, KeyDigest, invalid};
@@ -59,7 +59,7 @@ pub(super) fn open(
     };
     let refuse = |hint: String| {
         let message = format!("this is part {} of {count} of a split file", index + 1);
-        Error::refused("missing_part", message, hint).in_file(path)
+        Error::refused(Code::MissingPart, message, hint).in_file(path)
     };
     let whole = names::whole(path, index, count).ok_or_else(|| {
         let example = names::part(Path::new("model.gguf"), index, count);
@@ -78,11 +78,11 @@ pub(super) fn open(
     for index in 1..count {
         let path = names::part(&whole, index, count);
         let (part, _, place) = open_part(&path, progress, warnings).map_err(|error| {
-            if error.code() != "not_found" {
+            if error.id() != Code::NotFound {
                 return error;
             }
             let message = format!("part {} of {count} is missing: `{}`", index + 1, path.display());
-            Error::refused("missing_part", message, "put all parts in one folder")
+            Error::refused(Code::MissingPart, message, "put all parts in one folder")
         })?;
         found += part.entries.len();
         if place != Some(Place { index, count, tensors }) || found > tensors {

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use tempfile::TempDir;
 use tritpack_ternary::{
-    Activations, Band, Error, Model, Progress, Provenance, Result, Shape, Tensor,
+    Activations, Band, Code, Error, Model, Progress, Provenance, Result, Shape, Tensor,
 };
 
 use crate::{Destination, Format, Gguf, Plan, PlanOptions};
@@ -32,7 +32,7 @@ fn tensor(
 }
 
 fn model(tensors: Vec<Tensor>) -> Model {
-    let unknown = Error::unsupported("unknown_architecture", "only tensors");
+    let unknown = Error::unsupported(Code::UnknownArchitecture, "only tensors");
     Model {
         name: "test".into(),
         tensors,

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tritpack_ternary::{Error, Progress, Result};
+use tritpack_ternary::{Code, Error, Progress, Result};
 
 use super::earlier;
 use crate::{Plan, names};
@@ -34,12 +34,16 @@ impl Destination {
             let shown = path.display();
             if !existing.is_file() {
                 let message = format!("`{shown}` exists and is not a file");
-                return Err(Error::refused("invalid_path", message, "write elsewhere with -o"));
+                return Err(Error::refused(Code::InvalidPath, message, "write elsewhere with -o"));
             }
             let is_input = |input: &PathBuf| same_file::is_same_file(input, path).unwrap_or(false);
             if plan.model.files.iter().any(is_input) {
                 let message = format!("the output `{shown}` is the input");
-                return Err(Error::refused("output_is_input", message, "write elsewhere with -o"));
+                return Err(Error::refused(
+                    Code::OutputIsInput,
+                    message,
+                    "write elsewhere with -o",
+                ));
             }
             if !self.force && !self.zstd && existing.len() != part.bytes {
                 resized.get_or_insert(path);
@@ -55,7 +59,7 @@ impl Destination {
 pub(super) fn exists(path: &Path) -> Error {
     let message = format!("`{}` exists, and is not what this command would write", path.display());
     Error::refused(
-        "output_exists",
+        Code::OutputExists,
         message,
         "pass --force to replace it, or write elsewhere with -o",
     )

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use tritpack_ternary::{
-    ErrorKind, Extent, InputFile, Metadata, Model, Progress, ReadAt, Result, Value, Warning,
+    Code, ErrorKind, Extent, InputFile, Metadata, Model, Progress, ReadAt, Result, Value, Warning,
 };
 
 use crate::header::Header;
@@ -184,7 +184,7 @@ impl Stale {
             self.parts[0].1.display(),
             names::file_name(&self.whole)
         );
-        Some(Warning::new("stale_output", message))
+        Some(Warning::new(Code::StaleOutput, message))
     }
 
     /// Whether the file is the part that its name says. Only a first part tells who wrote it.

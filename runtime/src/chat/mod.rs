@@ -4,7 +4,7 @@ mod jinja;
 #[cfg(test)]
 mod tests;
 
-use tritpack_ternary::{Error, Result, Vocabulary};
+use tritpack_ternary::{Code, Error, Result, Vocabulary};
 
 use self::jinja::Input;
 
@@ -25,7 +25,7 @@ pub(crate) fn render(vocabulary: &Vocabulary, message: &str) -> Result<String> {
 
 /// The prompt that asks the model for the turn after `messages`.
 pub(crate) fn render_conversation(vocabulary: &Vocabulary, messages: &[Message]) -> Result<String> {
-    let missing = || Error::refused("no_chat_template", "the model has no chat template", HINT);
+    let missing = || Error::refused(Code::NoChatTemplate, "the model has no chat template", HINT);
     let template = vocabulary.template().ok_or_else(missing)?;
     let special_tokens = [
         ("bos_token", vocabulary.bos),

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tritpack_ternary::{Error, Result};
+use tritpack_ternary::{Code, Error, Result};
 
 use self::mpi::World;
 
@@ -79,7 +79,7 @@ impl Ranks {
         let (rank, count) = world.place();
         if count != launched {
             return Err(Error::refused(
-                "wrong_launcher",
+                Code::WrongLauncher,
                 format!("the launcher started {launched} ranks, but MPI found {count}"),
                 "use the `mpirun` of the MPI library that tritpack was built with",
             ));
@@ -208,5 +208,5 @@ impl Ranks {
 
 fn disagreement(message: String) -> Error {
     let hint = "give every rank the same build, the same options and a copy of the same files";
-    Error::refused("ranks_disagree", message, hint)
+    Error::refused(Code::RanksDisagree, message, hint)
 }

@@ -5,7 +5,7 @@ use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 use mpi::{Count, Threading};
-use tritpack_ternary::{Error, Result};
+use tritpack_ternary::{Code, Error, Result};
 
 /// MPI is initialized for as long as this lives.
 pub(super) struct World {
@@ -19,7 +19,7 @@ impl World {
                 Ok(Self { _universe })
             }
             _ => Err(Error::refused(
-                "mpi_unavailable",
+                Code::MpiUnavailable,
                 "this MPI library cannot be called from more than one thread",
                 "build tritpack with Open MPI 4 or later",
             )),

@@ -1,13 +1,13 @@
 //! A build without MPI, in which there is no job to join.
 
-use tritpack_ternary::{Error, Result};
+use tritpack_ternary::{Code, Error, Result};
 
 pub(super) enum World {}
 
 impl World {
     pub fn join() -> Result<Self> {
         Err(Error::refused(
-            "mpi_unavailable",
+            Code::MpiUnavailable,
             "an MPI launcher started several copies, but this tritpack was built without MPI",
             "build it with `cargo build --release --features mpi`, or run it without the launcher",
         ))

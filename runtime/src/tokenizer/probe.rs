@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use tokenizers::models::bpe::BPE;
 use tokenizers::{NormalizerWrapper, PreTokenizerWrapper};
-use tritpack_ternary::{Error, Original, Pipeline, Result, Segmenter, Vocabulary, Warning};
+use tritpack_ternary::{Code, Error, Original, Pipeline, Result, Segmenter, Vocabulary, Warning};
 
 use super::sentencepiece::{self, Pieces};
 use super::words::{self, Prefix, Word};
@@ -66,7 +66,7 @@ pub fn probe_tokenizer(vocabulary: &Vocabulary) -> Result<Vec<Warning>> {
                 "the source's own tokenizer does not load, so the file's is not compared with it: \
                  {cause}"
             );
-            return Ok(vec![Warning::new("tokenizer_not_probed", message)]);
+            return Ok(vec![Warning::new(Code::TokenizerNotProbed, message)]);
         }
     };
 
@@ -83,14 +83,14 @@ pub fn probe_tokenizer(vocabulary: &Vocabulary) -> Result<Vec<Warning>> {
         match cause(vocabulary, original, text, ours.words == theirs.words) {
             Some(cause) if causes.insert(cause) => {
                 let message = format!("GGUF cannot express {cause}: {example}");
-                warnings.push(Warning::new("tokenizer_approximated", message));
+                warnings.push(Warning::new(Code::TokenizerApproximated, message));
             }
             Some(_) => {}
             None => {
                 let message = format!("GGUF has no tokenizer like the source's: {example}");
                 let hint = "compare `normalizer` and `pre_tokenizer` in `tokenizer.json` with the \
                             base model's; docs/tokenizers.md lists those that convert";
-                return Err(Error::refused("tokenizer_differs", message, hint));
+                return Err(Error::refused(Code::TokenizerDiffers, message, hint));
             }
         }
     }

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use tritpack_ternary::{Error, Result, Segmenter, TokenKind, Vocabulary};
+use tritpack_ternary::{Code, Error, Result, Segmenter, TokenKind, Vocabulary};
 
 use super::words::SPACE;
 
@@ -34,7 +34,7 @@ pub(super) fn of<'a>(text: &'a str, vocabulary: &Vocabulary, usual: usize) -> Re
                  the limit of {MOST_BYTES}",
                 text.len() - rest.len()
             );
-            return Err(Error::refused("limit_exceeded", message, "break that run with spaces"));
+            return Err(Error::refused(Code::LimitExceeded, message, "break that run with spaces"));
         }
         stretches.push(&rest[..length]);
         rest = &rest[length..];

@@ -4,6 +4,8 @@ use std::path::Path;
 
 use comfy_table::{CellAlignment, Table, presets};
 
+use tritpack_ternary::Code;
+
 use crate::{Error, Result, Warning};
 
 /// A named line in a chart, and its points.
@@ -32,5 +34,5 @@ pub(super) fn save_chart(path: &Path, title: &str, unit: &str, series: &[Series]
 pub(super) fn no_cublas() -> Warning {
     let message =
         "cuBLAS was not measured: libcublas.so is not on the library path, or refused a shape";
-    Warning::new("no_cublas", message)
+    Warning::new(Code::NoCublas, message)
 }

@@ -4,7 +4,7 @@
 //! correct file. These figures are reported, warned of when large, and limited only by the user.
 
 use tritpack_runtime::{Decoder, Divergence, Ranks, Surprise};
-use tritpack_ternary::{Change, Model, Progress, Result, Warning};
+use tritpack_ternary::{Change, Code, Model, Progress, Result, Warning};
 
 use super::{USUAL_KL, judge};
 use crate::reference::{self, Rows};
@@ -29,7 +29,7 @@ impl Changed {
                  source; what it changed counts as a difference",
                 change.to_string()
             );
-            Warning::new("unknown_setting", message)
+            Warning::new(Code::UnknownSetting, message)
         });
         let warnings = warnings.collect();
         let mut model = source.quantized.as_ref().unwrap_or(&source.original).clone();
@@ -169,7 +169,7 @@ impl Measures {
         let is_large = max_kl.is_none() && kl > USUAL_KL;
         (
             judge("logits", self.rounding, max_kl),
-            is_large.then(|| Warning::new("large_kl", message)),
+            is_large.then(|| Warning::new(Code::LargeKl, message)),
         )
     }
 
@@ -216,7 +216,7 @@ pub(crate) fn near_chance(
         "the model predicts the text little better than chance: its perplexity is {perplexity:.0}, \
          and a blind guess has {vocabulary}; {cause}"
     );
-    is_near_chance(perplexity, vocabulary).then(|| Warning::new("near_chance", message))
+    is_near_chance(perplexity, vocabulary).then(|| Warning::new(Code::NearChance, message))
 }
 
 /// The check `loss`, if there is a limit. Without one, a large loss gets a warning.
@@ -236,7 +236,7 @@ pub(crate) fn gate_loss(
         None => {
             let message =
                 format!("{cost}, which is a noticeably other model; --max-loss limits that");
-            (None, (damage > LARGE_LOSS).then(|| Warning::new("large_loss", message)))
+            (None, (damage > LARGE_LOSS).then(|| Warning::new(Code::LargeLoss, message)))
         }
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use tritpack_packer::{Edits, Gguf, Stored};
 use tritpack_runtime::Ranks;
-use tritpack_ternary::{Model, Progress, ReadAt, Result};
+use tritpack_ternary::{Code, Model, Progress, ReadAt, Result};
 
 use super::sharing::Task;
 use crate::Check;
@@ -112,9 +112,9 @@ fn breakage(key: &str, changed: &[String], model: Option<&Model>) -> Option<Stri
     };
     // `pack` also writes files that were never understood, and no edit is to blame for that.
     let name_is_as_written = |name: &str| !changed.iter().any(|key| key == name);
-    let was_never_understood = match error.code() {
-        "unknown_architecture" => name_is_as_written(ARCHITECTURE),
-        "unknown_tokenizer" => {
+    let was_never_understood = match error.id() {
+        Code::UnknownArchitecture => name_is_as_written(ARCHITECTURE),
+        Code::UnknownTokenizer => {
             ["tokenizer.ggml.model", "tokenizer.ggml.pre"].map(name_is_as_written) == [true; 2]
         }
         _ => false,

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tritpack_runtime::{Decoder, Divergence, Tokenizer, likeliest, log_total};
-use tritpack_ternary::{Error, Progress, Result};
+use tritpack_ternary::{Code, Error, Progress, Result};
 
 use super::{USUAL_KL, judge};
 use crate::{Check, Request, text};
@@ -104,7 +104,7 @@ impl<'a> Server<'a> {
         let root = url.trim_end_matches('/').trim_end_matches("/v1").to_owned();
         let client = Client::builder().redirect(redirect::Policy::none()).build();
         let client = client
-            .map_err(|e| Error::fault("network", e.to_string(), "check the proxy settings"))?;
+            .map_err(|e| Error::fault(Code::Network, e.to_string(), "check the proxy settings"))?;
         Ok(Self { client, root, patience, progress })
     }
 
@@ -181,14 +181,14 @@ impl<'a> Server<'a> {
             }
             let silent = || {
                 let message = format!("the server at {root} gave no answer within {seconds} s");
-                Error::fault("server_silent", message, "check on it, or raise --server-timeout")
+                Error::fault(Code::ServerSilent, message, "check on it, or raise --server-timeout")
             };
             let response = request.send().map_err(|cause| match cause.is_timeout() {
                 true => silent(),
                 false => {
                     let message = format!("cannot reach a server at {root}");
                     Error::fault(
-                        "server_unreachable",
+                        Code::ServerUnreachable,
                         message,
                         "start `llama-server -m FILE`, and check the address",
                     )
@@ -206,7 +206,7 @@ impl<'a> Server<'a> {
                 StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                     let message = format!("the server at {root} wants an API key, or another one");
                     return Err(Error::refused(
-                        "server_key",
+                        Code::ServerKey,
                         message,
                         format!("put the key in {KEY_VARIABLE}"),
                     ));
@@ -222,14 +222,14 @@ impl<'a> Server<'a> {
                         "the server at {root} is still loading or busy after {seconds} s: {reason}"
                     );
                     return Err(Error::fault(
-                        "server_busy",
+                        Code::ServerBusy,
                         message,
                         "try again, or raise --server-timeout",
                     ));
                 }
                 _ if status.is_server_error() => {
                     let message = format!("the server at {root} failed with {status}: {reason}");
-                    return Err(Error::fault("server_failed", message, "see the server's log"));
+                    return Err(Error::fault(Code::ServerFailed, message, "see the server's log"));
                 }
                 _ => return Err(self.other_shape(route, format_args!("{status}, {reason}"))),
             }
@@ -239,7 +239,7 @@ impl<'a> Server<'a> {
     fn other_shape(&self, route: &str, cause: impl std::fmt::Display) -> Error {
         let message = format!("{}{route} does not answer as llama.cpp does: {cause}", self.root);
         Error::refused(
-            "server_protocol",
+            Code::ServerProtocol,
             message,
             "point --server at a recent llama.cpp or ik_llama.cpp server",
         )

@@ -7,7 +7,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use tritpack_packer::Gguf;
 use tritpack_runtime::Ranks;
-use tritpack_ternary::{Error, ErrorKind, Model, Progress, Result, Tensor};
+use tritpack_ternary::{Code, Error, ErrorKind, Model, Progress, Result, Tensor};
 
 use super::sharing::Task;
 use crate::Check;
@@ -15,7 +15,10 @@ use crate::compare::{self, Changes, Pair, ScaleRounding, Setting};
 
 /// Whether an error says that a file is wrong, rather than beyond us.
 pub(crate) fn is_damage(error: &Error) -> bool {
-    matches!(error.code(), "inconsistent" | "invalid_metadata" | "invalid_tokenizer" | "non_finite")
+    matches!(
+        error.id(),
+        Code::Inconsistent | Code::InvalidMetadata | Code::InvalidTokenizer | Code::NonFinite
+    )
 }
 
 /// The words for damage that was met while reading. A fault of the disk is no such thing.

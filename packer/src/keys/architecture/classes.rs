@@ -5,11 +5,11 @@
 
 use tritpack_ternary::classes::Class::{Harmless, Honoured, RefusedUnless};
 use tritpack_ternary::classes::{KeyTable, Neutral, Plain, Section};
-use tritpack_ternary::{Error, Family, Metadata, Result, Value, Warning};
+use tritpack_ternary::{Code, Error, Family, Metadata, Result, Value, Warning};
 
 use super::names::*;
 
-const UNSUPPORTED: &str = "unsupported_setting";
+const UNSUPPORTED: Code = Code::UnsupportedSetting;
 
 /// The keys that follow the architecture's name.
 #[rustfmt::skip]
@@ -106,7 +106,7 @@ impl Section for Prefixed<'_> {
         settings.filter_map(|(key, value)| Some((key.strip_prefix(self.prefix)?, plain(value))))
     }
 
-    fn refusal(&self, key: &str, _: &'static str) -> Error {
+    fn refusal(&self, key: &str, _: Code) -> Error {
         unsupported(self.metadata, &[self.prefix, key].concat())
     }
 }

@@ -1,7 +1,7 @@
 //! From a GGUF's keys to its architecture. What a file leaves out takes llama.cpp's default.
 
 use tritpack_ternary::{
-    Architecture, Error, Family, FromValue, Hyperparameters, LayerParameters, Metadata,
+    Architecture, Code, Error, Family, FromValue, Hyperparameters, LayerParameters, Metadata,
     Multipliers, Nonlinearity, Result, Rope, RopeScaling, Routing, Slot, Tensor, TensorId, Value,
     Warning, limits,
 };
@@ -81,7 +81,7 @@ fn refuse_unknown_tensors(architecture: &Architecture, tensors: &[Tensor]) -> Re
         Some(tensor) if tensors.len() > architecture.tensors().len() => {
             let family = architecture.family.name;
             let message = format!("tritpack's `{family}` graph has no such tensor");
-            Err(Error::unsupported("unsupported_tensor", message).in_tensor(&tensor.name))
+            Err(Error::unsupported(Code::UnsupportedTensor, message).in_tensor(&tensor.name))
         }
         _ => Ok(()),
     }
@@ -143,7 +143,7 @@ impl<'a> Keys<'a> {
     fn family(&self, name: &str) -> Result<&'static Family> {
         let family = Family::named(name).ok_or_else(|| {
             let message = format!("the architecture `{name:.100}` is not supported");
-            Error::unsupported("unknown_architecture", message)
+            Error::unsupported(Code::UnknownArchitecture, message)
         })?;
         let Some(nonlinearity) = self.get(NONLINEARITY)? else { return Ok(family) };
         let meant = match Nonlinearity::named(nonlinearity) {

@@ -9,7 +9,7 @@ mod write;
 
 pub(crate) use read::open;
 use tritpack_ternary::{
-    Cost, Encoding, Error, Float, Grid, Metadata, Result, Shape, Survey, Tensor,
+    Code, Cost, Encoding, Error, Float, Grid, Metadata, Result, Shape, Survey, Tensor,
 };
 
 use super::{Fit, Layout, Misfit, Packer, Piece};
@@ -29,7 +29,7 @@ pub(crate) struct Listing<'a> {
 }
 
 fn invalid(message: impl Into<String>) -> Error {
-    Error::damaged("invalid_bitcos", message)
+    Error::damaged(Code::InvalidBitcos, message)
 }
 
 impl<'a> Listing<'a> {
@@ -40,7 +40,7 @@ impl<'a> Listing<'a> {
             None | Some(0) => return Err(invalid("`bitcos.version` is missing or zero")),
             Some(version) => {
                 let message = format!("this is BITCOS version {version}, not {VERSION}");
-                return Err(Error::refused("unsupported_version", message, "update tritpack"));
+                return Err(Error::refused(Code::UnsupportedVersion, message, "update tritpack"));
             }
         }
         let names: Vec<&str> = metadata.require("bitcos.tensors")?;

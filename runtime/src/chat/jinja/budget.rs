@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use tritpack_ternary::{Error, Result, limits};
+use tritpack_ternary::{Code, Error, Result, limits};
 
 use super::operators::equal;
 use super::value::{Dict, Kind, Sequence, Value};
@@ -31,7 +31,7 @@ impl Drop for Level<'_> {
 }
 
 pub(super) fn exceeded(message: String) -> Error {
-    Error::refused("limit_exceeded", message, "")
+    Error::refused(Code::LimitExceeded, message, "")
 }
 
 fn check_depth(depth: u64) -> Result<u64> {

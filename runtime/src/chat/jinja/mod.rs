@@ -22,7 +22,7 @@ mod value;
 
 use std::thread;
 
-use tritpack_ternary::{Error, Result, limits};
+use tritpack_ternary::{Code, Error, Result, limits};
 
 use self::budget::Budget;
 use self::interpreter::Interpreter;
@@ -73,7 +73,7 @@ pub(super) fn render(source: &str, variables: &[(&str, Input)]) -> Result<String
         let builder = thread::Builder::new().stack_size(STACK_BYTES);
         let thread = builder.spawn_scoped(scope, || render_here(source, variables));
         let thread = thread.map_err(|cause| {
-            Error::fault("io", format!("cannot start a thread: {cause}"), "free some memory")
+            Error::fault(Code::Io, format!("cannot start a thread: {cause}"), "free some memory")
         })?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
@@ -97,7 +97,7 @@ fn render_here(source: &str, variables: &[(&str, Input)]) -> Result<String> {
 
 /// The error for what Jinja2 raises. The caller knows the remedy.
 fn invalid(message: impl Into<String>) -> Error {
-    Error::refused("invalid_chat_template", message, "")
+    Error::refused(Code::InvalidChatTemplate, message, "")
 }
 
 /// The error for what Jinja2 renders and this module does not.
