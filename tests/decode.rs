@@ -15,10 +15,9 @@ fn transformers_logits(model: &str) -> Vec<Vec<f32>> {
 fn refusing_formats(model: &str) -> &'static [&'static str] {
     match model {
         "bitnet" | "falcon3" | "llama3" => &[],
-        "qwen2" | "mistral" => todo!(),
         // Rows of 64 weights do not fill these formats' blocks.
         "bitcpm" | "bitcpm-master" | "bitnet-master" | "falcon-e-master" | "paretoq"
-        | "paretoq-clip" => &["tq1_0", "tq2_0", "i2_s"],
+        | "paretoq-clip" | "mistral" | "qwen2" => &["tq1_0", "tq2_0", "i2_s"],
         // Rows of 128 do not fill a block of 256, and I2_S has no scale for each row.
         "catq-moe" | "catq-moe-fused" => &["tq1_0", "tq2_0", "i2_s"],
         // These formats have fewer scales than one for each 128 weights.

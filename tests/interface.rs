@@ -2,18 +2,21 @@
 
 mod rust;
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
+use tritpack_ternary::Code;
 
 use crate::support::{Sandbox, testdata};
 
 const DECODING: &str = "--layout --kernel --activations --device";
 const SWEEP: &str = "--rows --columns --zero-densities --kernel --svg";
 const CONVERTING: &str = "-o, --format --for --absmean --embeddings --fallback --lossy \
-    --split-size --zstd --dry-run --verify --force";
+    --split-size --zstd --dry-run --verify --force --text --max-kl --max-loss --strict";
 
 #[test]
 fn every_command_keeps_its_flags() {
-    let commands: [(&str, &[&str]); 11] = [
+    let commands: [(&str, &[&str]); 13] = [
         ("convert", &[CONVERTING, DECODING]),
         ("pack", &[CONVERTING, DECODING]),
         (
@@ -21,6 +24,8 @@ fn every_command_keeps_its_flags() {
             &["--absmean --tensors --csv --markdown --html --measure-zstd --max-bits-per-weight"],
         ),
         ("verify", &["--against --text --max-kl --server --server-timeout", DECODING]),
+        ("verify", &["--max-loss --strict --logits --tokens"]),
+        ("diff", &["--absmean --tensors --text"]),
         (
             "run",
             &["-p, --prompt-file -n, --chat --temperature --top-p --seed --save-logits", DECODING],
@@ -52,7 +57,7 @@ fn assert_keys(report: &Value, pointer: &str, keys: &str) {
 
 #[test]
 fn every_report_keeps_its_keys() {
-    const VERIFICATION: &str = "passed checks mean_kl top1_agreement loss sample";
+    const VERIFICATION: &str = "passed checks mean_kl top1_agreement loss sample perplexity";
     const COUNTS: &str = "weight_count zero_count zero_density bits_per_weight";
     let sandbox = Sandbox::new();
     let source = testdata("bitnet");
@@ -71,7 +76,12 @@ fn every_report_keeps_its_keys() {
     assert_keys(&report, "/models/0/tensors/0", &format!("name shape type {COUNTS}"));
     let report = sandbox.json(["verify", "a.gguf"]);
     assert_keys(&report, "", VERIFICATION);
-    assert_keys(&report, "/checks/0", "name status detail");
+    assert_keys(&report, "/checks/0", "name status detail difference_count differences notes");
+    let report = sandbox.run(["diff", "a.gguf", &testdata("llama3"), "--json"]).exits(1).json();
+    assert_keys(&report, "", "same weight_count flipped_count flips rescaled_count mean_kl");
+    assert_keys(&report, "/settings/0", "name a b");
+    let report = sandbox.json(["diff", "a.gguf", "b.gguf"]);
+    assert_keys(&report, "/tensors/0", "name weight_count flipped_count flips max_scale_change");
     assert_keys(
         &sandbox.json(["run", "a.gguf", "-p", "And"]),
         "",
@@ -143,4 +153,14 @@ fn shells_get_completions() {
     for shell in ["bash", "zsh", "fish", "powershell"] {
         Sandbox::new().run(["completions", shell]).exits(0).says("split-size");
     }
+}
+
+#[test]
+fn the_manual_explains_every_code_and_no_other() {
+    let manual = std::fs::read_to_string("docs/codes.md").unwrap();
+    let first_cells =
+        manual.lines().filter_map(|line| line.strip_prefix("| `")?.split(" | ").next());
+    let listed = first_cells.flat_map(|cell| cell.split('`').step_by(2)).filter(|c| !c.is_empty());
+    let listed: BTreeSet<&str> = listed.chain(["interrupted"]).collect();
+    assert_eq!(listed, Code::ALL.iter().map(|code| code.name()).collect());
 }

@@ -6,6 +6,7 @@ mod checkpoints;
 mod convert;
 mod cuda;
 mod decode;
+mod diff;
 mod engines;
 mod faults;
 mod formats;

@@ -115,6 +115,16 @@ impl Sandbox {
         fs::write(self.path(name), value.to_string()).unwrap();
     }
 
+    /// Changes the bytes of a tensor in a copied stand-in.
+    pub fn edit_tensor(&self, folder: &str, name: &str, change: impl FnOnce(&mut [u8])) {
+        let path = self.path(folder).join("model.safetensors");
+        let mut bytes = fs::read(&path).unwrap();
+        let (header, metadata) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
+        let (start, end) = metadata.info(name).expect(name).data_offsets;
+        change(&mut bytes[8 + header..][start..end]);
+        fs::write(path, bytes).unwrap();
+    }
+
     /// Converts a stand-in to `<model>-<format>.gguf`, and returns that name.
     pub fn convert(&self, model: &str, format: &str) -> String {
         let (source, file) = (testdata(model), format!("{model}-{format}.gguf"));

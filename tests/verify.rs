@@ -1,5 +1,9 @@
 //! `verify` passes what is right, and names what is not.
 
+mod gates;
+mod layers;
+mod records;
+
 use std::fs;
 
 use serde_json::{Value, json};
@@ -19,6 +23,18 @@ fn assert_fails(run: Run, name: &str, cause: &str) {
         "{report}"
     );
     assert!(failure["detail"].as_str().unwrap().contains(cause), "{failure}");
+}
+
+#[track_caller]
+fn check<'a>(report: &'a Value, name: &str) -> &'a Value {
+    report["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).expect(name)
+}
+
+/// The message of the warning with this code.
+#[track_caller]
+fn warning<'a>(report: &'a Value, code: &str) -> &'a str {
+    let warning = report["warnings"].as_array().unwrap().iter().find(|w| w["code"] == code);
+    warning.unwrap_or_else(|| panic!("no {code} in {report}"))["message"].as_str().unwrap()
 }
 
 #[test]
@@ -49,7 +65,7 @@ fn every_model_passes_every_check_against_its_source() {
         ]);
         let checks = report["checks"].as_array().unwrap();
         assert!(
-            checks.len() == 9 && checks.iter().all(|c| c["status"] == "passed"),
+            checks.len() == 11 && checks.iter().all(|c| c["status"] == "passed"),
             "{model}: {report}"
         );
         assert!(report["mean_kl"].as_f64().unwrap() < 0.005, "{model}");
@@ -145,13 +161,8 @@ fn another_row_order_or_one_other_weight_fails_and_names_the_tensor() {
         ("input_layernorm", turn_one_sign, "blk.1.attn_norm.weight"),
     ];
     for (stem, change, name) in cases {
-        let path = sandbox.copy("trilm", "other").join("model.safetensors");
-        let mut bytes = fs::read(&path).unwrap();
-        let (header, metadata) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
-        let (start, end) =
-            metadata.info(&format!("model.layers.1.{stem}.weight")).unwrap().data_offsets;
-        change(&mut bytes[8 + header..][start..end]);
-        fs::write(path, bytes).unwrap();
+        sandbox.copy("trilm", "other");
+        sandbox.edit_tensor("other", &format!("model.layers.1.{stem}.weight"), change);
         assert_fails(
             sandbox.run(["verify", &file, "--against", "other", "--json"]),
             "weights",
@@ -204,4 +215,29 @@ fn what_cannot_be_opened_is_refused_rather_than_failed() {
     let bytes = fs::read(sandbox.path(&file)).unwrap();
     fs::write(sandbox.path("cut.gguf"), &bytes[..bytes.len() / 2]).unwrap();
     sandbox.run(["verify", "cut.gguf"]).refuses("cut short");
+}
+
+#[test]
+fn every_check_is_made_and_every_difference_counted() {
+    let sandbox = Sandbox::new();
+    let file = sandbox.convert("trilm", "bitcos");
+    sandbox.copy("trilm", "other");
+    sandbox.edit("other/config.json", |config| config["rms_norm_eps"] = json!(1e-3));
+    for norm in ["norm", "layers.0.input_layernorm", "layers.1.input_layernorm"] {
+        sandbox.edit_tensor("other", &format!("model.{norm}.weight"), |bytes| bytes[0] ^= 1);
+    }
+    let report = sandbox.run(["verify", &file, "--against", "other", "--json"]).exits(1).json();
+    assert_eq!(check(&report, "hyperparameters")["difference_count"], 1);
+    assert_eq!(check(&report, "weights")["differences"].as_array().unwrap().len(), 3);
+    assert!(report["checks"].as_array().unwrap().iter().all(|c| c["status"] != "skipped"));
+}
+
+#[test]
+fn files_of_other_converters_pass_with_notes() {
+    let sandbox = Sandbox::new();
+    for (model, kind) in [("falcon3", "TQ1_0"), ("falcon3", "TQ2_0"), ("paretoq", "IQ2_BN")] {
+        let file = testdata(&format!("upstream/{model}-{kind}.gguf"));
+        let report = sandbox.json(["verify", &file, "--against", &testdata(model)]);
+        assert_eq!(check(&report, "weights")["status"], "passed", "{model}");
+    }
 }

@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use numpy::PyReadonlyArray1;
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
-use tritpack::{ConvertOptions, InspectOptions, Result, Source, VerifyOptions};
+use tritpack::{ConvertOptions, DiffOptions, InspectOptions, Result, Source, VerifyOptions};
 
 use crate::call::{self, context, exception, interruptible, json, parse};
 
@@ -29,6 +30,10 @@ pub struct Flags {
     dry_run: bool,
     verify: bool,
     force: bool,
+    text: Option<String>,
+    max_kl: Option<f64>,
+    max_loss: Option<f64>,
+    strict: bool,
 }
 
 impl Flags {
@@ -42,7 +47,11 @@ impl Flags {
             .zstd(self.zstd)
             .dry_run(self.dry_run)
             .verify(self.verify)
-            .force(self.force);
+            .force(self.force)
+            .text(self.text)
+            .strict(self.strict);
+        options = self.max_kl.into_iter().fold(options, ConvertOptions::max_kl);
+        options = self.max_loss.into_iter().fold(options, ConvertOptions::max_loss);
         if let Some(names) = self.formats {
             let formats: Result<Vec<_>> = names.iter().map(|name| name.parse()).collect();
             options = options.formats(formats?);
@@ -88,19 +97,60 @@ pub fn inspect(
     Ok((report, page, error.map(|error| exception(error).into_value(py))))
 }
 
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Checks<'py> {
+    against: Option<PathBuf>,
+    text: Option<String>,
+    max_kl: Option<f64>,
+    max_loss: Option<f64>,
+    strict: bool,
+    /// Tokens, and all their logits in one row.
+    saved: Option<(Vec<u32>, PyReadonlyArray1<'py, f32>)>,
+    server: Option<String>,
+}
+
+impl Checks<'_> {
+    fn options(self) -> VerifyOptions {
+        let mut options = VerifyOptions::default()
+            .against(self.against.map(Source::new))
+            .text(self.text)
+            .strict(self.strict)
+            .server(self.server);
+        if let Some((tokens, logits)) = self.saved {
+            options = options.saved_logits(tokens, logits.as_array().to_vec());
+        }
+        options = self.max_kl.into_iter().fold(options, VerifyOptions::max_kl);
+        self.max_loss.into_iter().fold(options, VerifyOptions::max_loss)
+    }
+}
+
 #[pyfunction]
 pub fn verify(
     py: Python<'_>,
     file: PathBuf,
-    against: Option<PathBuf>,
-    text: Option<String>,
-    max_kl: Option<f64>,
-    server: Option<String>,
+    checks: Checks<'_>,
     threads: Option<NonZeroUsize>,
 ) -> PyResult<String> {
-    let options = VerifyOptions::default().against(against.map(Source::new));
-    let options = max_kl.into_iter().fold(options.text(text).server(server), VerifyOptions::max_kl);
+    let options = checks.options();
     interruptible(py, |progress| {
         Ok(json(&tritpack::verify(file, &options, &context(threads, progress))?))
+    })
+}
+
+#[pyfunction]
+pub fn diff(
+    py: Python<'_>,
+    a: PathBuf,
+    b: PathBuf,
+    absmean: Option<&str>,
+    text: Option<String>,
+    threads: Option<NonZeroUsize>,
+) -> PyResult<String> {
+    let options = DiffOptions::default().text(text);
+    interruptible(py, |progress| {
+        let a = call::source(a, absmean)?;
+        let b = call::source(b, absmean)?;
+        Ok(json(&tritpack::diff(&a, &b, &options, &context(threads, progress))?))
     })
 }

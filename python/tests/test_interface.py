@@ -32,6 +32,10 @@ def converting(
     dry_run=False,
     verify=False,
     force=False,
+    text=None,
+    max_kl=None,
+    max_loss=None,
+    strict=False,
     threads=None,
 ): ...
 
@@ -53,7 +57,7 @@ def generating(
 ): ...
 
 
-def verifying(file, *, against=None, text=None, max_kl=None, server=None, threads=None): ...
+def verifying(file, *, against=None, text=None, max_kl=None, max_loss=None, strict=False, logits=None, tokens=None, server=None, threads=None): ...
 
 
 def raising(self, code, message, hint, tensor=None, report=None): ...
@@ -64,6 +68,7 @@ RELEASED = {
     "pack": converting,
     "inspect": lambda *sources, absmean=None, measure_zstd=False, html=None, threads=None: ...,
     "verify": verifying,
+    "diff": lambda a, b, *, absmean=None, text=None, threads=None: ...,
     "Tensor": lambda trits, scales, group: ...,
     "Tensor.values": lambda self: ...,
     "Weights": lambda source, *, absmean=None: ...,
@@ -138,7 +143,7 @@ def test_the_pin_allows_additions_and_nothing_else(current, broken):
 def test_every_name_is_still_exported():
     errors = {"Error", "FaultError", "RefusedError", "VerificationError"}
     others = {"Model", "Tensor", "Weights", "convert", "inspect", "kernels", "pack", "verify"}
-    assert errors | others <= set(tritpack.__all__)
+    assert errors | others | {"diff"} <= set(tritpack.__all__)
     assert {"Packed", "absmean", "available", "matmul", "pack", "unpack"} <= set(kernels.__all__)
     assert isinstance(tritpack.__version__, str)
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tritpack
@@ -107,7 +108,7 @@ def test_a_failed_verification_is_a_verdict(testdata, command):
 
 def test_a_conversion_that_fails_its_verification_raises_and_writes_nothing(testdata):
     shutil.copytree(testdata / "trilm", "overflowing")
-    # Norms of 65504, the largest F16, magnify the fast path's rounding beyond any limit.
+    # Norms of 65504, the largest F16, make keys that the F16 cache cannot hold.
     weights = Path("overflowing/model.safetensors")
     data = bytearray(weights.read_bytes())
     length = int.from_bytes(data[:8], "little")
@@ -120,6 +121,41 @@ def test_a_conversion_that_fails_its_verification_raises_and_writes_nothing(test
         tritpack.convert("overflowing", "m.gguf", verify=True)
     assert not caught.value.report["outputs"][0]["verification"]["passed"]
     assert not Path("m.gguf").exists()
+
+
+def test_gates_fail_a_conversion(testdata):
+    with pytest.raises(tritpack.VerificationError, match="logits"):
+        tritpack.convert(testdata / "bonsai", "m.gguf", max_kl=0)
+    with pytest.raises(tritpack.VerificationError, match="loss"):
+        tritpack.convert(testdata / "bonsai", "m.gguf", embeddings="q6_k", max_loss=0)
+    shutil.copytree(testdata / "bonsai", "odd")
+    config = Path("odd/config.json")
+    config.write_text(json.dumps({**json.loads(config.read_text()), "logit_twist": 3}))
+    with pytest.raises(tritpack.VerificationError, match="logit_twist"):
+        tritpack.convert("odd", "m.gguf", strict=True)
+    assert not Path("m.gguf").exists()
+
+
+def test_a_file_is_compared_with_the_arrays_of_another_framework(testdata, command):
+    tritpack.convert(testdata / "bitnet", "m.gguf")
+    tokens = np.array([json.loads((testdata / "expected/bitnet.json").read_text())["token_ids"]])
+    logits = np.load(testdata / "expected/bitnet.npy")
+    assert tritpack.verify("m.gguf", logits=logits[None], tokens=tokens)["passed"]
+    assert not tritpack.verify("m.gguf", logits=logits[::-1], tokens=tokens)["passed"]
+    with pytest.raises(tritpack.RefusedError, match="shape"):
+        tritpack.verify("m.gguf", logits=logits.T, tokens=tokens)
+    np.save("tokens.npy", tokens)
+    np.save("logits.npy", np.asfortranarray(logits))
+    arrays = ["--logits", "logits.npy", "--tokens", "tokens.npy"]
+    assert command("tritpack", "verify", "m.gguf", *arrays).returncode == 0
+
+
+def test_diff_tells_whether_two_sources_are_one_model(testdata):
+    masters = testdata / "bitcpm-master"
+    tritpack.convert(masters, "m.gguf", absmean="row")
+    report = tritpack.diff(masters, "m.gguf", absmean="row", text="And the king said")
+    assert report["same"] and report["mean_kl"] < 1e-3
+    assert tritpack.diff(masters, "m.gguf", absmean="tensor")["flipped_count"] > 0
 
 
 def test_the_package_and_the_command_have_one_version(command):

@@ -13,6 +13,7 @@ __all__ = [
     "Weights",
     "absmean",
     "convert",
+    "diff",
     "inspect",
     "kernel_names",
     "main",
@@ -28,14 +29,8 @@ def convert(
 def inspect(
     sources: Sequence[str], absmean: str | None, measure_zstd: bool, html: bool, threads: int | None
 ) -> tuple[str, str | None, Error | None]: ...
-def verify(
-    file: str,
-    against: str | None,
-    text: str | None,
-    max_kl: float | None,
-    server: str | None,
-    threads: int | None,
-) -> str: ...
+def verify(file: str, checks: Mapping[str, object], threads: int | None) -> str: ...
+def diff(a: str, b: str, absmean: str | None, text: str | None, threads: int | None) -> str: ...
 def kernel_names() -> list[str]: ...
 def absmean(weights: NDArray[np.float32], columns: int) -> tuple[NDArray[np.int8], float]: ...
 

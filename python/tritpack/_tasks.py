@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from tritpack import _native
 from tritpack._arguments import Absmean, Source, count, refuse, rule
 from tritpack._errors import VerificationError
@@ -32,11 +35,13 @@ def _write(
     count("split_size", flags["split_size"])
     threads = count("threads", threads, least=1)
     report = _report(_native.convert(repack, os.fspath(source), rule(absmean), flags, threads))
+    hint = "nothing was written; `report` has every check and warning"
+    if "strict_failure" in report:
+        raise VerificationError("verification_failed", report["strict_failure"], hint, report=report)
     for written in report["outputs"]:
         for check in (written.get("verification") or {}).get("checks", []):
             if check["status"] == "failed":
                 message = f"`{written['path']}` failed the {check['name']} check: {check['detail']}"
-                hint = "nothing was written; `report` has every check"
                 raise VerificationError("verification_failed", message, hint, report=report)
     return report
 
@@ -56,6 +61,10 @@ def convert(
     dry_run: bool = False,
     verify: bool = False,
     force: bool = False,
+    text: str | None = None,
+    max_kl: float | None = None,
+    max_loss: float | None = None,
+    strict: bool = False,
     threads: int | None = None,
 ) -> Report:
     """Writes a ternary checkpoint as GGUF, exactly or not at all.
@@ -78,10 +87,14 @@ def convert(
         dry_run: Writes nothing, and reports on every format.
         verify: Decodes each output beside the source before it takes its name.
         force: Replaces an existing output that differs.
+        text: Verifies over this text.
+        max_kl: Verifies, and fails above this mean KL divergence from the reference decoder.
+        max_loss: Verifies, and fails if the changes asked for cost a mean KL above this.
+        strict: Fails on a setting that was never seen, or a check that could not be made.
         threads: The default is one for each core.
 
     Raises:
-        VerificationError: An output failed `verify`.
+        VerificationError: An output failed `verify`, or `strict` failed.
     """
     return _write(False, **locals())
 
@@ -101,6 +114,10 @@ def pack(
     dry_run: bool = False,
     verify: bool = False,
     force: bool = False,
+    text: str | None = None,
+    max_kl: float | None = None,
+    max_loss: float | None = None,
+    strict: bool = False,
     threads: int | None = None,
 ) -> Report:
     """Writes a ternary GGUF in other formats. The options are those of `convert`."""
@@ -144,6 +161,10 @@ def verify(
     against: Source | None = None,
     text: str | None = None,
     max_kl: float | None = None,
+    max_loss: float | None = None,
+    strict: bool = False,
+    logits: ArrayLike | None = None,
+    tokens: ArrayLike | None = None,
     server: str | None = None,
     threads: int | None = None,
 ) -> Report:
@@ -152,11 +173,60 @@ def verify(
     Args:
         file: The GGUF file.
         against: A source to compare every weight, setting, token and the logits with.
-        text: The text to compare logits over, rather than a built-in one.
-        max_kl: The largest mean KL divergence that passes. The default is 0.02.
+        text: The text to decode, rather than a built-in one.
+        max_kl: The largest mean KL divergence that passes. Without it, only `logits` and `server`
+            have a limit, and a large divergence from the reference decoder is a warning.
+        max_loss: The largest mean KL divergence that the file's recorded changes may cost.
+        strict: Fails on a setting that was never seen, or a check that could not be made.
+        logits: What your own framework computed: a row after each of `tokens`.
+        tokens: The token ids of `logits`.
         server: The address of a llama.cpp server that has the file loaded, to check as well.
         threads: The default is one for each core.
     """
-    source = None if against is None else os.fspath(against)
+    checks = {
+        "against": None if against is None else os.fspath(against),
+        "text": text,
+        "max_kl": max_kl,
+        "max_loss": max_loss,
+        "strict": strict,
+        "saved": None if logits is None and tokens is None else _saved(tokens, logits),
+        "server": server,
+    }
+    return _report(_native.verify(os.fspath(file), checks, count("threads", threads, least=1)))
+
+
+def _saved(
+    tokens: ArrayLike | None, logits: ArrayLike | None
+) -> tuple[list[int], NDArray[np.float32]]:
+    """Both arrays flat, once their shapes are known to agree."""
+    if tokens is None or logits is None:
+        raise refuse("only one of `logits` and `tokens` is given", "pass both")
+    ids = np.asarray(tokens).ravel()
+    if ids.dtype.kind not in "iu" or (ids < 0).any() or (ids >= 2**32).any():
+        raise refuse("`tokens` holds a number that is no token's id", "pass the model's input ids")
+    rows = np.asarray(logits)
+    if rows.dtype.kind != "f" or rows.shape[:-1] not in [(ids.size,), (1, ids.size)]:
+        message = f"`logits` is {rows.dtype} of shape {rows.shape}, for {ids.size} tokens"
+        raise refuse(message, "pass a row of floats for each token")
+    return ids.tolist(), rows.astype(np.float32, copy=False).ravel()
+
+
+def diff(
+    a: Source,
+    b: Source,
+    *,
+    absmean: Absmean = None,
+    text: str | None = None,
+    threads: int | None = None,
+) -> Report:
+    """Says what differs between two models. The report's ``same`` tells whether they are one.
+
+    Args:
+        a: A checkpoint or a GGUF file.
+        b: Another, in any storage. Row order and format never count as differences.
+        absmean: Quantizes master weights on either side, as in `convert`.
+        text: Also gives the mean KL divergence from `a` to `b` over this text.
+        threads: The default is one for each core.
+    """
     threads = count("threads", threads, least=1)
-    return _report(_native.verify(os.fspath(file), source, text, max_kl, server, threads))
+    return _report(_native.diff(os.fspath(a), os.fspath(b), rule(absmean), text, threads))

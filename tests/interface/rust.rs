@@ -18,10 +18,11 @@ use serde::Serialize;
 use tritpack::kernels::{self, Packed};
 use tritpack::{
     Absmean, Activations, Audit, Check, Context, Conversion, ConvertOptions, DecodeOptions,
-    Decoder, Detail, Detected, Device, Embeddings, Engine, Error, ErrorKind, Format, FormatAudit,
-    GenerateOptions, Generation, InspectOptions, Inspected, Inspection, LayerAudit, Layout, Loss,
-    Measures, Output, PaperRow, Perplexity, Progress, Result, RoleAudit, Source, Status,
-    TensorAudit, Trits, Verification, VerifyOptions, Warning, Weights,
+    Decoder, Detail, Detected, Device, DiffOptions, Difference, Embeddings, Engine, Error,
+    ErrorKind, Flips, Format, FormatAudit, GenerateOptions, Generation, InspectOptions, Inspected,
+    Inspection, LayerAudit, Layout, Loss, Measures, OtherTensor, Output, PaperRow, Perplexity,
+    Progress, Result, RoleAudit, Setting, Source, Status, TensorAudit, TernaryTensor, Trits,
+    Verification, VerifyOptions, Warning, Weights,
 };
 
 /// Each function, constant or variant has this type.
@@ -312,10 +313,50 @@ fields! {
         top1_agreement: Option<f64>,
         loss: Option<Loss>,
         sample: Option<String>,
+        perplexity: Option<f64>,
         warnings: Vec<Warning>,
     }
     Check { name: &'static str, status: Status, detail: String }
-    Loss { changes: Vec<String>, mean_kl: f64, top1_agreement: f64 }
+    Check { difference_count: usize, differences: Vec<String>, notes: Vec<String> }
+    Loss { changes: Vec<String>, mean_kl: f64, top1_agreement: f64, damage: f64 }
+    Loss { perplexity_before: Option<f64>, perplexity_after: Option<f64>, master_weights: bool }
+    Conversion { strict_failure: Option<String> }
+    Detected { runnable: bool }
+
+    Difference {
+        same: bool,
+        weight_count: u64,
+        flipped_count: u64,
+        flips: Flips,
+        rescaled_count: u64,
+        max_scale_change: f32,
+        tensors: Vec<TernaryTensor>,
+        other_tensors: Vec<OtherTensor>,
+        setting_count: usize,
+        settings: Vec<Setting>,
+        notes: Vec<Setting>,
+        mean_kl: Option<f64>,
+        top1_agreement: Option<f64>,
+        warnings: Vec<Warning>,
+    }
+    Flips {
+        negative_to_zero: u64,
+        negative_to_positive: u64,
+        zero_to_negative: u64,
+        zero_to_positive: u64,
+        positive_to_negative: u64,
+        positive_to_zero: u64,
+    }
+    TernaryTensor {
+        name: String,
+        weight_count: u64,
+        flipped_count: u64,
+        flips: Flips,
+        rescaled_count: u64,
+        max_scale_change: f32,
+    }
+    OtherTensor { name: String, weight_count: u64, changed_count: u64 }
+    Setting { name: String, a: String, b: String }
 
     Generation { prompt_token_ids: Vec<u32>, token_ids: Vec<u32>, text: String }
     Perplexity { perplexity: f64, token_count: usize, context: usize }
@@ -356,4 +397,17 @@ implement! {
     ['static + Send + Unpin]: Decoder;
     ['static + Send + Sync + Unpin]: Packed, Weights;
     [UnwindSafe + RefUnwindSafe]: Packed;
+}
+
+items! {
+    tritpack::diff: fn(&Source, &Source, &DiffOptions, &Context) -> Result<Difference>;
+    DiffOptions::default: fn() -> DiffOptions;
+    DiffOptions::text: fn(DiffOptions, Option<String>) -> DiffOptions;
+    ConvertOptions::text: fn(ConvertOptions, Option<String>) -> ConvertOptions;
+    ConvertOptions::max_kl: fn(ConvertOptions, f64) -> ConvertOptions;
+    ConvertOptions::max_loss: fn(ConvertOptions, f64) -> ConvertOptions;
+    ConvertOptions::strict: fn(ConvertOptions, bool) -> ConvertOptions;
+    VerifyOptions::max_loss: fn(VerifyOptions, f64) -> VerifyOptions;
+    VerifyOptions::strict: fn(VerifyOptions, bool) -> VerifyOptions;
+    VerifyOptions::saved_logits: fn(VerifyOptions, Vec<u32>, Vec<f32>) -> VerifyOptions;
 }

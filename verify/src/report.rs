@@ -105,7 +105,7 @@ pub struct Loss {
 pub struct Verification {
     /// Whether no check failed.
     pub passed: bool,
-    /// The checks, from the file's bytes to its predictions.
+    /// The checks, in an order that does not change.
     pub checks: Vec<Check>,
     /// The mean KL divergence from the reference decoder on the source to the file.
     pub mean_kl: Option<f64>,

@@ -197,9 +197,9 @@ impl Verifier<'_> {
         let gates = request.gates;
         let limits_logits =
             gates.max_kl.is_some() && request.saved.is_none() && request.server.is_none();
+        // Programs may know a check by its place, so a new one goes at the end.
         let wanted = [
             ("digests", true),
-            ("metadata", true),
             ("structure", true),
             ("tokenizer", true),
             ("hyperparameters", has_source),
@@ -207,11 +207,12 @@ impl Verifier<'_> {
             ("template", has_source),
             ("weights", has_source),
             ("decode", true),
-            ("layers", true),
             ("logits", has_source || limits_logits),
+            ("server", request.server.is_some()),
+            ("metadata", true),
+            ("layers", true),
             ("loss", gates.max_loss.is_some()),
             ("framework", request.saved.is_some()),
-            ("server", request.server.is_some()),
         ];
         let reason = obstacle.as_deref().unwrap_or(match has_source {
             true => "the source cannot be decoded beside the file",

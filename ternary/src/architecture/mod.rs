@@ -152,11 +152,13 @@ impl Architecture {
     ///
     /// Whatever runs along a rotated axis moves, be it a matrix, a bias or a norm.
     pub(crate) fn reorder_for_gguf(&mut self, tensors: &mut [Tensor]) {
-        let wanted = self.family.gguf_pairing;
+        if self.family.gguf_pairing != Pairing::Adjacent {
+            return;
+        }
         let mut head_sizes = HashMap::new();
         for id in self.tensors().into_iter().filter(|id| id.slot.rows().is_rotated()) {
             let attention = self.attention_of(id);
-            if attention.rope.pairing == Pairing::Halves && wanted == Pairing::Adjacent {
+            if attention.rope.pairing == Pairing::Halves {
                 head_sizes.insert(id.to_string(), attention.head_size);
             }
         }
@@ -167,7 +169,7 @@ impl Architecture {
         }
         for layer in &mut self.layers {
             let Mixer::Attention(attention) = &mut layer.mixer;
-            attention.rope.pairing = wanted;
+            attention.rope.pairing = Pairing::Adjacent;
         }
     }
 }
