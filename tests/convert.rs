@@ -274,9 +274,11 @@ fn a_failed_verification_keeps_no_output() {
         tensor.data.chunks_mut(66).for_each(|block| block[0] = block[0] & !3 | 1);
     }
     raw.write(sandbox.path("outlier.gguf"));
-    let run = sandbox.run(["pack", "outlier.gguf", "--verify", "-o", "out"]);
+    let run = sandbox.run(["pack", "outlier.gguf", "--max-kl", "0.02", "-o", "out"]);
     run.exits(1).says("FAILED the logits check").says("No file was kept");
     assert_eq!(names(&sandbox, "out"), [""; 0]);
+    // Without a limit, the file is right and the model's sensitivity is a warning.
+    sandbox.run(["pack", "outlier.gguf", "--verify", "-o", "out"]).exits(0).says("--max-kl");
 }
 
 /// Everything that vector code or a thread has a hand in.

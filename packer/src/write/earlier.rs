@@ -76,9 +76,7 @@ pub(super) fn same_meaning(old: &[&Path], new: &[&Path], progress: &Progress) ->
             }
         }
         old_file.check_padding()?;
-        old_file.check_digests(progress)?;
-        Ok(old_file.edits().is_none_or(|edits| edits.keys.is_empty())
-            && keeps_every_key(old_file.metadata(), new_file.metadata())
+        Ok(keeps_every_key(old_file.metadata(), new_file.metadata())
             && adds_no_setting(&old_file, &new_file)?
             && same_tensors(old_file.stored(), new_file.stored(), progress)?)
     };

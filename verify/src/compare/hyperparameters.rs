@@ -27,8 +27,8 @@ pub(crate) fn hyperparameters(a: &Model, b: &Model) -> Result<Option<Findings>> 
     };
     let mut comparison = Comparison { a: first, b: second, findings: Findings::default() };
     comparison.layers();
-    // Two names for the same layers are no difference, but another name explains one best.
-    let layers_differ = !comparison.findings.differences.is_empty();
+    // A name changes nothing by itself, but it sums up layers that differ in several ways.
+    let layers_differ = comparison.findings.differences.len() > 1;
     let mut findings = Findings::default();
     let name = "the architecture";
     findings.compare(Weight::only_if(layers_differ), name, first.family.name, second.family.name);
