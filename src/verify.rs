@@ -195,7 +195,8 @@ impl<'a> OutputVerifier<'a> {
     }
 
     /// Verifies a file that was just written, whatever its name.
-    pub(crate) fn verify(&mut self, path: &Path) -> Result<Verification> {
+    pub(crate) fn verify(&mut self, path: &Path, is_last: bool) -> Result<Verification> {
+        self.source.has_more_files = !is_last;
         let file = Gguf::open(path, &self.context.progress)?;
         self.options.run(&file, Some(&mut self.source), self.context)
     }

@@ -18,6 +18,9 @@ pub(crate) trait Backend: Send {
     /// Where it computes with fewer bits.
     fn rounding(&self) -> &Rounding;
 
+    /// Whether it runs a whole pass in another way than one step after another.
+    fn overlaps_steps(&self) -> bool;
+
     /// The most tokens that a batch may have.
     fn batch_size(&self) -> usize;
 

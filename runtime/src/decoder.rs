@@ -8,8 +8,8 @@ use crate::engine::{Engine, check_length};
 use crate::sampler::Sampler;
 use crate::settings::Settings;
 
-/// The most rows of logits that are computed at once. With Llama 3's vocabulary they take 33 MB.
-const LOGIT_ROWS: usize = 64;
+/// The most rows of logits that are computed at once. With Llama 3's vocabulary they take 16 MB.
+const LOGIT_ROWS: usize = 32;
 
 /// A model on its device, with the text in hand.
 pub struct Decoder {

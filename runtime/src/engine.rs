@@ -60,6 +60,11 @@ impl Engine {
         self.backend.rounding()
     }
 
+    /// Whether [`Self::forward`] runs the steps in another way than [`Self::trace`] does.
+    pub fn overlaps_steps(&self) -> bool {
+        self.backend.overlaps_steps()
+    }
+
     /// The most tokens that a batch may have.
     pub fn batch_size(&self) -> usize {
         self.backend.batch_size()

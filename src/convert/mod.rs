@@ -135,7 +135,8 @@ fn write(
     for ((plan, destination), staged) in outputs.iter().zip(&staged) {
         let mut output = Output::new(plan, destination, staged.bytes()?, &report.source);
         if let Some(verifier) = &mut verifier {
-            let verification = watch.excuse(verifier.verify(staged.path()))?;
+            let is_last = report.outputs.len() + 1 == outputs.len();
+            let verification = watch.excuse(verifier.verify(staged.path(), is_last))?;
             report.warn(verification.warnings.iter().cloned());
             output.verification = Some(verification);
         }

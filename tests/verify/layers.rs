@@ -5,7 +5,7 @@ use tritpack_ternary::{
     Activations, Attention, FeedForward, Mixer, Model, Nonlinearity, Pairing, Progress, Tensor,
     views,
 };
-use tritpack_verify::layers;
+use tritpack_verify::layers::Trace;
 
 use crate::batches::{open, settings};
 
@@ -36,8 +36,8 @@ fn failures(loaded: &Model, model: &Model, device: Device) -> Vec<String> {
     let progress = Progress::default();
     let mut engine = Engine::load(loaded, &settings(device), &progress).unwrap();
     let tokens: Vec<u32> = (0..48).map(|position| position * 37 % 500).collect();
-    let agreement = layers::check(&mut engine, model, &tokens, &Ranks::default(), &progress);
-    let agreement = agreement.unwrap();
+    let trace = Trace::record(&mut engine, &tokens).unwrap();
+    let agreement = trace.check(model, &Ranks::default(), &progress).unwrap();
     assert_eq!((agreement.batched_tokens, agreement.single_tokens), (45, 3));
     agreement.failures
 }

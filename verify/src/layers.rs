@@ -7,7 +7,7 @@
 
 use std::collections::VecDeque;
 
-use tritpack_runtime::{Batch, Engine, Output, Ranks, Record, Wanted};
+use tritpack_runtime::{Batch, Engine, Output, Ranks, Record, Rounding, Wanted};
 use tritpack_ternary::{Architecture, Model, Progress, Result};
 
 use crate::reference::{self, Estimate, Place, Reference, Rows, Witness};
@@ -48,42 +48,59 @@ fn affordable_tokens(architecture: &Architecture) -> usize {
     (RECORD_BYTES / (values * size_of::<f32>())).max(FEWEST_TOKENS)
 }
 
-/// Checks that `engine` computes `model`, on as many of `tokens` as its size allows.
-pub fn check(
-    engine: &mut Engine,
-    model: &Model,
-    tokens: &[u32],
-    ranks: &Ranks,
-    progress: &Progress,
-) -> Result<Agreement> {
-    let model = model.in_gguf_order();
-    let count = tokens.len().min(affordable_tokens(model.architecture()?)).min(engine.batch_size());
-    let tokens = &tokens[..count];
-    let single_tokens = SINGLE_TOKENS.min(count - 1);
-    let (batched, singles) = tokens.split_at(count - single_tokens);
-    progress.begin("checking each layer", reference::weights_read(&model, ranks));
+/// What each step of an engine left, for some tokens.
+pub struct Trace {
+    tokens: Vec<u32>,
+    single_tokens: usize,
+    records: Vec<Record>,
+    rounding: Rounding,
+    /// The first token whose logits are different when no step is recorded.
+    unwatched: Option<usize>,
+}
 
-    let mut sequence = engine.sequence(count)?;
-    let mut records = engine.trace(&mut sequence, batched)?;
-    for token in singles.chunks(1) {
-        let later = engine.trace(&mut sequence, token)?;
-        for (record, later) in records.iter_mut().zip(later) {
-            record.values.extend(later.values);
+impl Trace {
+    /// Runs `engine` on as many of `tokens` as its size allows.
+    pub fn record(engine: &mut Engine, tokens: &[u32]) -> Result<Self> {
+        let most = affordable_tokens(engine.architecture()).min(engine.batch_size());
+        let tokens = tokens[..tokens.len().min(most)].to_vec();
+        let single_tokens = SINGLE_TOKENS.min(tokens.len() - 1);
+        let (batched, singles) = tokens.split_at(tokens.len() - single_tokens);
+
+        let mut sequence = engine.sequence(tokens.len())?;
+        let mut records = engine.trace(&mut sequence, batched)?;
+        for record in &mut records {
+            record.values.reserve_exact(record.values.len() / batched.len() * single_tokens);
         }
+        for token in singles.chunks(1) {
+            let later = engine.trace(&mut sequence, token)?;
+            for (record, later) in records.iter_mut().zip(later) {
+                record.values.extend(later.values);
+            }
+        }
+        drop(sequence);
+        let unwatched = match engine.overlaps_steps() {
+            true => first_to_differ_unwatched(engine, batched, singles, &records)?,
+            false => None,
+        };
+        Ok(Self { tokens, single_tokens, records, rounding: engine.rounding().clone(), unwatched })
     }
-    drop(sequence);
-    let unwatched = first_to_differ_unwatched(engine, batched, singles, &records)?;
 
-    let agreement =
-        Agreement { batched_tokens: batched.len(), single_tokens, ..Agreement::default() };
-    let mut judge = Judge { records: records.into(), agreement };
-    Reference::new(&model, engine.rounding(), &mut judge, ranks, progress)?.logits(tokens)?;
-    assert!(judge.records.is_empty(), "the engine took more steps than the reference");
-    if let Some(token) = unwatched {
-        let what = "its logits differ from those of the same steps taken one at a time".to_owned();
-        judge.fail(None, "the whole pass", token, what);
+    /// Checks that the steps are those of `model`. The engine need not be kept for this.
+    pub fn check(self, model: &Model, ranks: &Ranks, progress: &Progress) -> Result<Agreement> {
+        let Self { tokens, single_tokens, records, rounding, unwatched } = self;
+        let model = model.in_gguf_order();
+        progress.begin("checking each layer", reference::weights_read(&model, ranks));
+        let batched_tokens = tokens.len() - single_tokens;
+        let agreement = Agreement { batched_tokens, single_tokens, ..Agreement::default() };
+        let mut judge = Judge { records: records.into(), agreement };
+        Reference::new(&model, &rounding, &mut judge, ranks, progress)?.logits(&tokens)?;
+        assert!(judge.records.is_empty(), "the engine took more steps than the reference");
+        if let Some(token) = unwatched {
+            let what = "its logits differ from those of the same steps taken one at a time";
+            judge.fail(None, "the whole pass", token, what.to_owned());
+        }
+        Ok(judge.agreement)
     }
-    Ok(judge.agreement)
 }
 
 /// A device overlaps and replays its steps when nobody records them, which must change no bit.

@@ -64,6 +64,8 @@ pub struct Source {
     pub(crate) quantized: Option<Model>,
     /// The reference decoder's last result on a text of one window.
     pub(crate) known: Option<Known>,
+    /// Whether another file will follow, for which that result is worth its memory.
+    pub has_more_files: bool,
 }
 
 /// The logits of a source under some changes.
@@ -76,7 +78,7 @@ pub(crate) struct Known {
 impl Source {
     /// `quantized` is `original` opened again with [`Self::absmean_between`]'s rule.
     pub fn new(original: Model, quantized: Option<Model>) -> Self {
-        Self { original, quantized, known: None }
+        Self { original, quantized, known: None, has_more_files: false }
     }
 
     /// The rule by which `file` says that it was made ternary from `original`, if it says so.

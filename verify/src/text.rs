@@ -29,6 +29,13 @@ pub(crate) fn tokenize(
     Ok(windows(&tokens, tokenizer.bos(), context.min(WINDOW)))
 }
 
+/// The tokens that the model is asked to continue.
+pub(crate) fn prompt(tokenizer: &Tokenizer, context: usize) -> Result<Vec<u32>> {
+    let mut tokens = tokenizer.encode("In the beginning")?;
+    tokens.truncate(context);
+    Ok(tokens)
+}
+
 /// Tokens from all over the vocabulary, for a model whose tokenizer is not understood.
 pub(crate) fn arbitrary(architecture: &Architecture) -> Vec<u32> {
     const PRIME_STRIDE: usize = 7919;

@@ -7,6 +7,7 @@ use tritpack_ternary::{Code, Error, Model, Progress, Result, Warning};
 use crate::checks::logits::Changed;
 use crate::checks::weights::{damage, is_damage};
 use crate::checks::{decoding, framework, logits, records, settings, weights};
+use crate::layers::Trace;
 use crate::report::{Check, Status, Verification};
 use crate::request::{Request, Source};
 use crate::text;
@@ -94,7 +95,7 @@ impl Verifier<'_> {
                 None
             }
         };
-        match self.decode(&model, tokenizer.as_ref(), source.zip(changed.as_ref())) {
+        match self.decode(&model, tokenizer, source.zip(changed.as_ref())) {
             // What is read has been read before, so the fault is in what the model computes.
             Err(error) if matches!(error.id(), Code::NonFinite | Code::ActivationOverflow) => {
                 self.report.checks.retain(|check| check.name != "decode");
@@ -131,39 +132,73 @@ impl Verifier<'_> {
         Ok(error.to_string())
     }
 
+    /// The checks that need the engine. It takes nearly all the memory, so the tokenizer and the
+    /// `layers` check's reference are kept out of its time.
     fn decode(
         &mut self,
         model: &Model,
-        tokenizer: Option<&Tokenizer>,
+        tokenizer: Option<Tokenizer>,
         source: Option<(&mut Source, &Changed)>,
     ) -> Result<Obstacle> {
         let Self { request, ranks, progress, .. } = *self;
         let architecture = model.architecture()?;
-        let windows = match tokenizer {
-            Some(tokenizer) => text::tokenize(request.text, tokenizer, architecture.context)?,
+        let context = architecture.context;
+        let windows = match &tokenizer {
+            Some(tokenizer) => text::tokenize(request.text, tokenizer, context)?,
             None => vec![text::arbitrary(architecture)],
         };
         ranks.agree_on_tokens(&windows.concat())?;
-        let mut decoder = Decoder::load(model, request.settings, progress)?;
-        if let Some(tokenizer) = tokenizer {
-            let (check, sample) = decoding::sample(&mut decoder, tokenizer, progress)?;
-            self.record(check);
-            self.report.sample = Some(sample);
-        }
-        self.record(decoding::layers(&mut decoder, model, &windows[0], ranks, progress)?);
+        let prompt = tokenizer.map(|tokenizer| text::prompt(&tokenizer, context)).transpose()?;
 
+        let mut decoder = Decoder::load(model, request.settings, progress)?;
+        let mut sample = None;
+        if let Some(prompt) = &prompt {
+            let stops = &model.vocabulary()?.stops;
+            let (check, tokens) = decoding::sample(&mut decoder, prompt, stops, progress)?;
+            self.record(check);
+            sample = Some(tokens);
+        }
+        self.measure(&mut decoder, source, &windows, prompt.is_some())?;
+        if let Some(saved) = request.saved {
+            let max_kl = request.gates.max_kl;
+            self.record(framework::check(&mut decoder, model, saved, max_kl, ranks, progress)?);
+        }
+        if request.server.is_some() && prompt.is_some() {
+            let tokenizer = Tokenizer::new(model)?;
+            self.record(server(&mut decoder, &tokenizer, &windows[0], request, progress)?);
+        }
+        let trace = Trace::record(decoder.engine(), &windows[0])?;
+        drop(decoder);
+
+        self.record(decoding::layers(trace, model, ranks, progress)?);
+        if let Some(tokens) = sample {
+            let text = Tokenizer::new(model)?.decode(&tokens)?;
+            self.report.sample = Some(text.split_whitespace().collect::<Vec<_>>().join(" "));
+        }
+        Ok(None)
+    }
+
+    /// Reports what rounding and the requested changes cost. Only a real text has a perplexity.
+    fn measure(
+        &mut self,
+        decoder: &mut Decoder,
+        source: Option<(&mut Source, &Changed)>,
+        windows: &[Vec<u32>],
+        is_text: bool,
+    ) -> Result<()> {
+        let Self { request, ranks, progress, .. } = *self;
+        let vocabulary = decoder.architecture().vocabulary;
         let is_comparable = |changed: &Changed| {
-            let vocabulary = changed.model.architecture().map(|source| source.vocabulary);
             changed.model.check_decodable().is_ok()
-                && vocabulary.is_ok_and(|v| v == architecture.vocabulary)
+                && changed.model.architecture().is_ok_and(|source| source.vocabulary == vocabulary)
         };
         let source = source.filter(|(_, changed)| is_comparable(changed));
         let changed = source.as_ref().map(|&(_, changed)| changed);
-        let measures = logits::measure(&mut decoder, source, &windows, ranks, progress)?;
+        let measures = logits::measure(decoder, source, windows, ranks, progress)?;
         if let Some(changed) = changed {
             self.report.mean_kl = Some(measures.rounding.mean_kl());
             self.report.top1_agreement = Some(measures.rounding.top1_agreement());
-            self.report.loss = measures.loss(changed, architecture.vocabulary);
+            self.report.loss = measures.loss(changed, vocabulary);
             let (check, large_kl) = measures.logits(request.gates.max_kl);
             self.record(check);
             let (check, large_loss) =
@@ -171,24 +206,12 @@ impl Verifier<'_> {
             self.report.checks.extend(check);
             self.report.warnings.extend(large_kl.into_iter().chain(large_loss));
         }
-        if let Some(perplexity) = measures.surprise.perplexity().filter(|_| tokenizer.is_some()) {
+        if let Some(perplexity) = measures.surprise.perplexity().filter(|_| is_text) {
             self.report.perplexity = Some(perplexity);
             let loss = self.report.loss.as_ref();
-            self.report.warnings.extend(logits::near_chance(
-                perplexity,
-                architecture.vocabulary,
-                loss,
-            ));
+            self.report.warnings.extend(logits::near_chance(perplexity, vocabulary, loss));
         }
-
-        if let Some(saved) = request.saved {
-            let max_kl = request.gates.max_kl;
-            self.record(framework::check(&mut decoder, model, saved, max_kl, ranks, progress)?);
-        }
-        if let (Some(_), Some(tokenizer)) = (request.server, tokenizer) {
-            self.record(server(&mut decoder, tokenizer, &windows[0], request, progress)?);
-        }
-        Ok(None)
+        Ok(())
     }
 
     /// Lists the checks in their order, with those that could not be made, and gives the verdict.

@@ -101,6 +101,10 @@ impl Backend for Cpu {
         &self.rounding
     }
 
+    fn overlaps_steps(&self) -> bool {
+        false
+    }
+
     fn batch_size(&self) -> usize {
         BATCH_SIZE
     }

@@ -75,6 +75,10 @@ impl Backend for Cuda {
         &self.rounding
     }
 
+    fn overlaps_steps(&self) -> bool {
+        true
+    }
+
     fn batch_size(&self) -> usize {
         BATCH_SIZE
     }

@@ -1,44 +1,41 @@
 //! The checks that need only the file and the engine: a sample, and each step.
 
-use tritpack_runtime::{Decoder, Ranks, Sampler, Tokenizer};
+use tritpack_runtime::{Decoder, Ranks, Sampler};
 use tritpack_ternary::{Model, Progress, Result};
 
-use crate::{Check, layers};
+use crate::Check;
+use crate::layers::{Agreement, Trace};
 
-const SAMPLE_PROMPT: &str = "In the beginning";
 const SAMPLE_TOKENS: usize = 32;
 
-/// The check `decode`, and the line that the model wrote for it.
+/// The check `decode`, and `prompt` with the tokens that the model continues it with.
 pub(crate) fn sample(
     decoder: &mut Decoder,
-    tokenizer: &Tokenizer,
+    prompt: &[u32],
+    stops: &[u32],
     progress: &Progress,
-) -> Result<(Check, String)> {
+) -> Result<(Check, Vec<u32>)> {
     progress.begin("decoding", SAMPLE_TOKENS as u64);
-    let mut tokens = tokenizer.encode(SAMPLE_PROMPT)?;
-    tokens.truncate(decoder.architecture().context);
-    decoder.generate(&tokens.clone(), SAMPLE_TOKENS, &mut Sampler::greedy(), |token| {
+    let mut tokens = prompt.to_vec();
+    decoder.generate(prompt, SAMPLE_TOKENS, &mut Sampler::greedy(), |token| {
         tokens.push(token);
-        Ok(!tokenizer.is_stop(token))
+        Ok(!stops.contains(&token))
     })?;
-    let line = tokenizer.decode(&tokens)?.split_whitespace().collect::<Vec<_>>().join(" ");
     let footprint = decoder.footprint();
     let detail =
         format!("on the {} kernel, in the {} layout", footprint.kernel, footprint.layout.name());
-    Ok((Check::passed("decode", detail), line))
+    Ok((Check::passed("decode", detail), tokens))
 }
 
 /// The check `layers`.
 pub(crate) fn layers(
-    decoder: &mut Decoder,
+    trace: Trace,
     model: &Model,
-    tokens: &[u32],
     ranks: &Ranks,
     progress: &Progress,
 ) -> Result<Check> {
-    let agreement = layers::check(decoder.engine(), model, tokens, ranks, progress)?;
-    let layers::Agreement { steps, batched_tokens, single_tokens, worst_share, failures } =
-        agreement;
+    let Agreement { steps, batched_tokens, single_tokens, worst_share, failures } =
+        trace.check(model, ranks, progress)?;
     let detail = format!(
         "all {steps} steps match the reference, for {batched_tokens} tokens in a batch and \
          {single_tokens} alone; the worst uses {:.0}% of its bound",

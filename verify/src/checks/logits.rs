@@ -101,7 +101,9 @@ pub(crate) fn measure(
             }
             Ok(())
         })?;
-        if let (Some((source, changed)), Some(logits), [_]) = (&mut source, truth, windows) {
+        if let (Some((source, changed)), Some(logits), [_]) = (&mut source, truth, windows)
+            && source.has_more_files
+        {
             source.known =
                 Some(Known { changes: changed.changes.clone(), tokens: tokens.clone(), logits });
         }

@@ -8,6 +8,8 @@ mod forward;
 mod product;
 mod rope;
 mod rows;
+mod tables;
+mod tiles;
 mod witness;
 
 use tritpack_runtime::{Ranks, Rounding};

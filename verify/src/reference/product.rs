@@ -15,19 +15,15 @@ use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 use tritpack_runtime::Ranks;
-use tritpack_ternary::simd::{self, Level};
-use tritpack_ternary::{Progress, Result, Tensor, bands};
+use tritpack_ternary::{Progress, Result, Tensor, bands, simd};
 
 use super::rows::{Estimate, ROUNDING, Rows, length};
+use super::tables::{Coded, LANES, Line};
+use super::tiles;
 
-/// The tokens that are multiplied together, each in a lane: two AVX-512 vectors.
-const LANES: usize = 32;
-/// The columns that are taken at a time. Their inputs take 32 kB, and so stay in the L1 cache.
-const COLUMN_STEP: usize = 256;
-/// The most rows that [`tile`] takes.
-const TALLEST_TILE: usize = 8;
-
-type Lanes = [f32; LANES];
+/// The rows that share one set of tables. More would push their sums out of the L2 cache, and
+/// with fewer, filling the tables takes as long as using them.
+const TABLE_ROWS: Range<usize> = 128..1280;
 
 /// An activation that an engine may round up or down.
 struct Tie {
@@ -41,7 +37,7 @@ pub(super) struct Input {
     tokens: usize,
     columns: usize,
     /// For each [`LANES`] tokens, all their columns.
-    panels: Vec<Lanes>,
+    panels: Vec<Line>,
     /// Only if bounds are wanted: for each token, what a row of length one may be off by.
     float_errors: Vec<f32>,
     ties: Vec<Tie>,
@@ -69,7 +65,7 @@ impl Input {
         let mut input = Self {
             tokens,
             columns,
-            panels: vec![[0.0; LANES]; tokens.div_ceil(LANES) * columns],
+            panels: vec![Line::default(); tokens.div_ceil(LANES) * columns],
             float_errors: Vec::new(),
             ties: Vec::new(),
         };
@@ -84,7 +80,7 @@ impl Input {
                 input.float_errors.push(roundings * ROUNDING * length(&row));
             }
             let panel = &mut input.panels[token / LANES * columns..];
-            panel.iter_mut().zip(&row).for_each(|(lanes, &value)| lanes[token % LANES] = value);
+            panel.iter_mut().zip(&row).for_each(|(line, &value)| line.0[token % LANES] = value);
         }
         input
     }
@@ -118,27 +114,32 @@ impl Input {
             rows: Rows::zeros(self.tokens, height),
             bounds: vec![0.0; self.float_errors.len() * height],
         });
-        let first_row = expert * height;
-        let own: Vec<Range<usize>> = bands(ranks.share(height), self.columns).collect();
-        own.into_par_iter().try_for_each_init(Vec::new, |weights, rows| {
-            // The rows that fill the last tile give products that nobody reads.
-            weights.resize(rows.len().next_multiple_of(TALLEST_TILE) * self.columns, 0.0);
-            let wanted = &mut weights[..rows.len() * self.columns];
-            tensor.read_values(first_row + rows.start..first_row + rows.end, wanted)?;
-            let bounds = self.bounds(wanted);
-            let sums = self.sums(weights);
-
+        let store = |rows: Range<usize>, Products { sums, bounds }| {
             let mut out = out.lock().unwrap_or_else(PoisonError::into_inner);
-            let padded_rows = weights.len() / self.columns;
+            let first = rows.start % height;
             for (token, out) in out.rows.values.chunks_mut(height).enumerate() {
-                let sums = &sums[token / LANES * padded_rows..];
-                let out = out[rows.clone()].iter_mut();
-                out.zip(sums).for_each(|(out, lanes)| *out = lanes[token % LANES]);
+                let out = out[first..][..rows.len()].iter_mut();
+                out.zip(&sums[token / LANES]).for_each(|(out, line)| *out = line.0[token % LANES]);
             }
             for (out, bounds) in out.bounds.chunks_mut(height).zip(bounds.chunks(rows.len())) {
-                out[rows.clone()].copy_from_slice(bounds);
+                out[first..][..rows.len()].copy_from_slice(bounds);
             }
             progress.advance((rows.len() * self.columns) as u64)
+        };
+
+        let own = ranks.share(height);
+        let own = expert * height + own.start..expert * height + own.end;
+        let threads = rayon::current_num_threads();
+        let job_count = own.len().div_ceil(TABLE_ROWS.end).next_multiple_of(threads).max(1);
+        let job_rows = own.len().div_ceil(job_count).max(TABLE_ROWS.start);
+        let jobs = own.clone().step_by(job_rows).map(|first| first..own.end.min(first + job_rows));
+        let scratch = || (Coded::default(), Vec::new());
+        jobs.par_bridge().try_for_each_init(scratch, |(coded, weights), rows| {
+            if tensor.is_ternary() && coded.read(tensor, rows.clone(), self.is_bounded())? {
+                return store(rows, self.by_tables(coded));
+            }
+            bands(rows, self.columns)
+                .try_for_each(|rows| store(rows.clone(), self.by_tiles(tensor, rows, weights)?))
         })?;
         let mut out = out.into_inner().unwrap_or_else(PoisonError::into_inner);
         ranks.gather(&mut out.rows.values, height, 1);
@@ -146,120 +147,105 @@ impl Input {
         Ok(out)
     }
 
-    /// For each token, the bound of its product with each row of `weights`.
-    fn bounds(&self, weights: &[f32]) -> Vec<f32> {
-        if self.float_errors.is_empty() {
-            return Vec::new();
+    fn is_bounded(&self) -> bool {
+        !self.float_errors.is_empty()
+    }
+
+    fn by_tables(&self, coded: &Coded) -> Products {
+        Products {
+            sums: self.panels.chunks(self.columns).map(|panel| coded.times(panel)).collect(),
+            bounds: self.bounds(&coded.lengths, |row, column| coded.magnitude(row, column)),
         }
-        let rows = weights.chunks(self.columns);
+    }
+
+    /// `weights` is scratch memory.
+    fn by_tiles(
+        &self,
+        tensor: &Tensor,
+        rows: Range<usize>,
+        weights: &mut Vec<f32>,
+    ) -> Result<Products> {
+        let columns = self.columns;
+        // The rows that fill the last tile give products that nobody reads.
+        weights.resize(rows.len().next_multiple_of(tiles::TALLEST) * columns, 0.0);
+        tensor.read_values(rows.clone(), &mut weights[..rows.len() * columns])?;
         let mut lengths = Vec::new();
-        simd::dispatch(
-            #[inline(always)]
-            || {
-                for row in rows.clone() {
-                    lengths.push(length(row));
-                }
-            },
-        );
+        if self.is_bounded() {
+            simd::dispatch(
+                #[inline(always)]
+                || {
+                    for row in weights.chunks(columns).take(rows.len()) {
+                        lengths.push(length(row));
+                    }
+                },
+            );
+        }
+        Ok(Products {
+            sums: self.panels.chunks(columns).map(|panel| tiles::times(weights, panel)).collect(),
+            bounds: self.bounds(&lengths, |row, column| weights[row * columns + column].abs()),
+        })
+    }
+
+    /// For each token, the bound of its product with rows of these `lengths`.
+    fn bounds(&self, lengths: &[f32], magnitude: impl Fn(usize, usize) -> f32) -> Vec<f32> {
         let of_token = |error: f32| lengths.iter().map(move |length| error * length);
         let mut bounds: Vec<f32> = self.float_errors.iter().copied().flat_map(of_token).collect();
         for tie in &self.ties {
-            for (bound, row) in bounds[tie.token * lengths.len()..].iter_mut().zip(rows.clone()) {
-                *bound += tie.half_step * row[tie.column].abs();
+            let bounds = &mut bounds[tie.token * lengths.len()..][..lengths.len()];
+            for (row, bound) in bounds.iter_mut().enumerate() {
+                *bound += tie.half_step * magnitude(row, tie.column);
             }
         }
         bounds
     }
-
-    /// For each panel, the products with each row of `weights`.
-    fn sums(&self, weights: &[f32]) -> Vec<Lanes> {
-        // A tile's sums fill half of the vector registers: 16 of AVX-512's 32, or 8 of AVX2's 16.
-        let level = simd::level();
-        simd::dispatch(
-            #[inline(always)]
-            || match level {
-                Level::Wide => self.tiled::<TALLEST_TILE, true>(weights),
-                Level::Fused => self.tiled::<2, true>(weights),
-                Level::Plain => self.tiled::<1, false>(weights),
-            },
-        )
-    }
-
-    #[inline(always)]
-    fn tiled<const ROWS: usize, const FUSED: bool>(&self, weights: &[f32]) -> Vec<Lanes> {
-        let columns = self.columns;
-        let rows = weights.len() / columns;
-        let mut sums = vec![[0.0; LANES]; self.tokens.div_ceil(LANES) * rows];
-        for first in (0..columns).step_by(COLUMN_STEP) {
-            for (panel, sums) in self.panels.chunks(columns).zip(sums.chunks_mut(rows)) {
-                let inputs = &panel[first..columns.min(first + COLUMN_STEP)];
-                let tiles = sums.as_chunks_mut::<ROWS>().0.iter_mut();
-                for (sums, weights) in tiles.zip(weights.chunks(ROWS * columns)) {
-                    tile::<ROWS, FUSED>(inputs, &weights[first..], columns, sums);
-                }
-            }
-        }
-        sums
-    }
 }
 
-/// Adds to `totals` the products of `inputs` with as many columns of some rows, `stride` apart.
-#[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "only loops this plain keep the sums in registers")]
-fn tile<const ROWS: usize, const FUSED: bool>(
-    inputs: &[Lanes],
-    weights: &[f32],
-    stride: usize,
-    totals: &mut [Lanes; ROWS],
-) {
-    let mut rows = [weights; ROWS];
-    for row in 0..ROWS {
-        rows[row] = &weights[row * stride..][..inputs.len()];
-    }
-    let mut sums = [[0.0_f32; LANES]; ROWS];
-    for column in 0..inputs.len() {
-        for row in 0..ROWS {
-            sums[row] = multiply_add::<FUSED>(rows[row][column], &inputs[column], sums[row]);
-        }
-    }
-    for row in 0..ROWS {
-        totals[row] = multiply_add::<FUSED>(1.0, &sums[row], totals[row]);
-    }
-}
-
-#[inline(always)]
-fn multiply_add<const FUSED: bool>(weight: f32, inputs: &Lanes, mut sums: Lanes) -> Lanes {
-    for (sum, input) in sums.iter_mut().zip(inputs) {
-        *sum = if FUSED { weight.mul_add(*input, *sum) } else { weight * input + *sum };
-    }
-    sums
+/// The products with some rows.
+struct Products {
+    /// For each panel, a line for each row.
+    sums: Vec<Vec<Line>>,
+    /// For each token, a bound for each row.
+    bounds: Vec<f32>,
 }
 
 #[cfg(test)]
 mod tests {
-    use tritpack_ternary::Shape;
+    use tritpack_ternary::{Band, Shape, TritRows};
 
     use super::*;
 
+    /// Random trits with a scale of 1, 2 or 4 for each `width` columns.
+    struct Random(usize);
+
+    impl TritRows for Random {
+        fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+            rows.into_iter().try_for_each(|row| {
+                let mut random = fastrand::Rng::with_seed(row as u64);
+                band.push_random(&mut random, 0.4, self.0, |random| (1 << random.u8(..3)) as f32)
+            })
+        }
+    }
+
     #[test]
-    fn every_tiling_gives_the_plain_sums_over_ragged_shapes() {
-        // Small whole numbers, so that no order of summing rounds.
-        let numbers = |count: usize| (0..count).map(|i| (i * i % 11) as f32 - 5.0).collect();
-        for (tokens, columns, height) in [(1, 3, 1), (33, 257, 9), (70, 600, 230)] {
-            let rows = Rows { values: numbers(tokens * columns), width: columns };
-            let weights: Vec<f32> = numbers(height * columns + 1).split_off(1);
+    fn tables_and_tiles_give_the_plain_sums_and_the_same_bounds() {
+        // Halves of small numbers, so that no order of summing rounds and many values are ties.
+        let number = |i: usize| if i.is_multiple_of(3) { 127.0 } else { (i * i % 11) as f32 / 2.0 };
+        let shapes = [(1, 3, 1, 3), (33, 257, 9, 128), (20, 600, 300, 16), (17, 72, 40, 36)];
+        for (tokens, columns, height, width) in shapes {
+            let rows = Rows { values: (0..tokens * columns).map(number).collect(), width: columns };
+            let shape = Shape::of(&[height, columns]).unwrap();
+            let ternary = Tensor::from_trits("w", shape.clone(), Random(width));
+            let weights = ternary.values().unwrap();
             let dot = |x: &[f32], w: &[f32]| x.iter().zip(w).map(|(x, w)| x * w).sum::<f32>();
             let plain = rows.iter().flat_map(|x| weights.chunks(columns).map(move |w| dot(x, w)));
 
-            let input = Input::new(&rows, None, false);
-            let tensor = Tensor::from_values("w", Shape::of(&[height, columns]).unwrap(), &weights);
-            let product = input.times(&tensor, 0, &Ranks::default(), &Progress::default()).unwrap();
-            assert!(product.rows.values.into_iter().eq(plain));
-            let whole = &weights[..height / TALLEST_TILE * TALLEST_TILE * columns];
-            if !whole.is_empty() {
-                assert_eq!(input.tiled::<1, false>(whole), input.sums(whole));
-                assert_eq!(input.tiled::<2, true>(whole), input.sums(whole));
-            }
+            let input = Input::new(&rows, Some(columns), true);
+            let [by_tables, by_tiles] = [ternary, Tensor::from_values("w", shape, &weights)]
+                .map(|w| input.times(&w, 0, &Ranks::default(), &Progress::default()).unwrap());
+            assert!(by_tables.rows.values.iter().copied().eq(plain));
+            assert_eq!(by_tables.rows.values, by_tiles.rows.values);
+            let mut bounds = by_tables.bounds.iter().zip(&by_tiles.bounds);
+            assert!(bounds.all(|(a, b)| (a - b).abs() <= 1e-5 * b));
         }
     }
 
