@@ -35,7 +35,13 @@ pub fn open(location: &Location, absmean: Option<Absmean>, progress: &Progress) 
         stored = graph::plain_names(stored)?;
         graph::unfuse_experts(&mut stored)?;
     }
-    let mut tensors = storage::read(stored, &declaration, absmean, progress)?;
+    let tensors = storage::read(stored, &declaration, absmean, progress);
+    let mut tensors = tensors.map_err(|error| match (&graph, error.id()) {
+        (Err(missing), Code::UnsupportedQuantization) => {
+            error.at(format_args!("{missing}, and its weights cannot be read either"))
+        }
+        _ => error,
+    })?;
     tensors.sort_by(|(a, _), (b, _)| natural_order(&a.name, &b.name));
     if class::ties_head(config)? {
         drop_repeated_head(&mut tensors, progress)?;

@@ -184,6 +184,8 @@ pub struct Vocabulary {
     pub segmenter: Segmenter,
     /// The token that begins a text.
     pub bos: Option<u32>,
+    /// Whether templates are kept from that token, because the tokenizer itself has none.
+    pub hides_bos_from_templates: bool,
     /// The tokens that end generation. The first is the end-of-sequence token.
     pub stops: Vec<u32>,
     /// The token for unknown text.

@@ -101,3 +101,16 @@ fn a_tokenizer_of_another_model_is_refused() {
     with_token(512).is_refused("inconsistent", "512 rows");
     with_token(7).is_refused("invalid_tokenizer", "token 7");
 }
+
+#[test]
+fn a_template_gets_no_start_token_that_only_the_model_s_config_names() {
+    let checkpoint = Checkpoint::of("qwen2")
+        .configure(json!({ "bos_token_id": 510 }))
+        .set("tokenizer_config.json", json!({ "bos_token": null }))
+        .write("chat_template.jinja", "{{ bos_token }}{{ messages[0].content }}");
+    let sandbox = crate::support::Sandbox::new();
+    let source = checkpoint.file("").into_os_string().into_string().unwrap();
+    sandbox.run(["convert", &source, "--verify", "-o", "m.gguf"]).exits(0);
+    let chat = sandbox.json(["run", "m.gguf", "--chat", "-p", "And", "-n", "0"]);
+    assert_eq!(chat["prompt_token_ids"], checkpoint.encode("And"));
+}

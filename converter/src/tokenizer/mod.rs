@@ -107,6 +107,8 @@ fn assemble(
     let [add_bos, add_eos] = added_ends(wrapping, settings, warnings)?;
     let configured_bos = config.at("bos_token_id").items();
     let configured_bos = configured_bos.filter_map(|id| generation::token_id(id, &tokens)).last();
+    let templates = templates::read(folder, settings, warnings)?;
+    let asks_for_bos = templates.iter().any(|(_, template)| template.contains("bos_token"));
     let own_stops = [last, eos].into_iter().flatten();
     Ok(Vocabulary {
         stops: generation::stops(folder, config, own_stops, &tokens, warnings)?,
@@ -114,12 +116,15 @@ fn assemble(
         kinds,
         segmenter,
         bos: first.or(bos).or(configured_bos),
+        hides_bos_from_templates: asks_for_bos
+            && bos.is_none()
+            && first.or(configured_bos).is_some(),
         unknown,
         padding,
         add_bos,
         add_eos,
         strips,
-        templates: templates::read(folder, settings, warnings)?,
+        templates,
         original: Some(original),
     })
 }

@@ -79,7 +79,7 @@ const KEYS: &[(Class, &[&str])] = &[
 ];
 
 /// Keys under `tritpack.tokenizer.`. Any other is a later release's.
-const OWN_KEYS: [&str; 8] = [
+const OWN_KEYS: [&str; 9] = [
     "split",
     "nfc",
     "ignore_merges",
@@ -88,6 +88,7 @@ const OWN_KEYS: [&str; 8] = [
     "strip_left",
     "strip_right",
     "more_stop_ids",
+    "hide_bos_from_templates",
 ];
 
 /// Names the tokenizer's keys that are not applied, and those that were never seen.

@@ -27,6 +27,7 @@ const NFC: &str = "tritpack.tokenizer.nfc";
 const IGNORE_MERGES: &str = "tritpack.tokenizer.ignore_merges";
 const PREFIX_AFTER_ADDED: &str = "tritpack.tokenizer.prefix_after_added";
 const PREFIX_BEFORE_SPACE: &str = "tritpack.tokenizer.prefix_before_space";
+const HIDES_BOS: &str = "tritpack.tokenizer.hide_bos_from_templates";
 const STRIPS: [&str; 2] = ["tritpack.tokenizer.strip_left", "tritpack.tokenizer.strip_right"];
 const MORE_STOPS: &str = "tritpack.tokenizer.more_stop_ids";
 /// The stop tokens that engines have a key for.
@@ -138,6 +139,7 @@ pub(crate) fn write(vocabulary: &Vocabulary, metadata: &mut Metadata) {
     metadata.set_texts(TOKENS, &vocabulary.tokens);
     let kinds = vocabulary.kinds.iter().map(|&kind| Value::I32(kind as i32));
     metadata.set_array(KINDS, GGUFValueType::I32, kinds);
+    flags.extend(vocabulary.hides_bos_from_templates.then_some((HIDES_BOS, true)));
     for (key, flag) in flags {
         metadata.set(key, Value::Bool(flag));
     }
@@ -215,6 +217,7 @@ pub(crate) fn read(metadata: &Metadata, warnings: &mut Vec<Warning>) -> Result<V
         kinds: kinds.collect(),
         segmenter,
         bos,
+        hides_bos_from_templates: metadata.get(HIDES_BOS)?.unwrap_or(false),
         stops,
         unknown: id("unknown", Some(0))?,
         padding: id("padding", None)?,

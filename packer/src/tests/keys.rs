@@ -135,6 +135,7 @@ fn words(segmenter: Segmenter, full: bool) -> Vocabulary {
         add_eos: full,
         strips: [ids(&[3]), ids(&[4, 5])],
         templates: if full { templates.to_vec() } else { Vec::new() },
+        hides_bos_from_templates: false,
         original: None,
     }
 }

@@ -28,7 +28,7 @@ pub(crate) fn render_conversation(vocabulary: &Vocabulary, messages: &[Message])
     let missing = || Error::refused(Code::NoChatTemplate, "the model has no chat template", HINT);
     let template = vocabulary.template().ok_or_else(missing)?;
     let special_tokens = [
-        ("bos_token", vocabulary.bos),
+        ("bos_token", vocabulary.bos.filter(|_| !vocabulary.hides_bos_from_templates)),
         ("eos_token", vocabulary.stops.first().copied()),
         ("unk_token", vocabulary.unknown),
         ("pad_token", vocabulary.padding),

@@ -25,6 +25,7 @@ fn tokenizer(tokens: Vec<String>, segmenter: Segmenter) -> Tokenizer {
         add_eos: false,
         strips: [vec![first + 2], vec![first]],
         templates: Vec::new(),
+        hides_bos_from_templates: false,
         original: None,
     };
     let vocabulary = Arc::new(vocabulary.validate().unwrap());

@@ -189,6 +189,10 @@ impl Comparison<'_> {
             || a.kinds.contains(&TokenKind::Byte);
         let weight = Weight::only_if(a.add_bos || in_template("bos_token"));
         findings.compare(weight, "the start token", a.bos, b.bos);
+        // The first release could not record this.
+        let [a_hides, b_hides] = [a, b].map(|words| words.hides_bos_from_templates);
+        let weight = if a_hides { self.beyond_gguf } else { Note };
+        findings.compare(weight, "keeping the start token from templates", a_hides, b_hides);
         let weight = Weight::only_if(!has_bytes || in_template("unk_token"));
         findings.compare(weight, "the unknown token", a.unknown, b.unknown);
         let weight = Weight::only_if(in_template("pad_token"));
