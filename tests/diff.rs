@@ -113,3 +113,36 @@ fn a_text_gives_the_divergence_between_the_two() {
     sandbox.run(["diff", &source, &testdata("onebit"), "--text", "text"]).refuses("tokens");
     sandbox.run(["diff", &source, "missing"]).refuses("missing");
 }
+
+#[test]
+fn another_type_of_float_is_a_note_and_a_quantized_embedding_a_difference() {
+    let sandbox = Sandbox::new();
+    let source = testdata("llama3");
+    for kind in ["f16", "q8_0"] {
+        let file = format!("{kind}.gguf");
+        sandbox.run(["convert", &source, "--embeddings", kind, "-o", &file]).exits(0);
+    }
+    sandbox.run(["diff", &source, "f16.gguf"]).exits(0);
+    let report = differences(&sandbox, &[&source, "q8_0.gguf"]);
+    assert_eq!(report["other_tensors"][0]["within_type_error"], true);
+}
+
+#[test]
+fn settings_that_are_not_understood_are_compared_as_they_stand() {
+    let sandbox = Sandbox::new();
+    sandbox.copy("qwen2", "a");
+    sandbox.copy("qwen2", "b");
+    sandbox.edit("b/config.json", |config| config["logit_twist"] = json!(3));
+    let report = differences(&sandbox, &["a", "b"]);
+    assert_eq!(report["settings"], json!([{ "name": "`logit_twist`", "a": "missing", "b": "3" }]));
+    assert_eq!(report["warnings"][0]["code"], "unknown_setting");
+
+    sandbox.copy("qwen2", "b");
+    for config in ["a/config.json", "b/config.json"] {
+        sandbox.edit(config, |config| config["architectures"] = json!(["NovelForCausalLM"]));
+    }
+    sandbox.edit("b/config.json", |config| config["transformers_version"] = json!("9"));
+    sandbox.run(["diff", "a", "b"]).exits(0);
+    sandbox.edit("b/config.json", |config| config["rms_norm_eps"] = json!(0.5));
+    assert_eq!(differences(&sandbox, &["a", "b"])["settings"][0]["b"], "0.5");
+}

@@ -62,6 +62,7 @@ pub fn open(location: &Location, absmean: Option<Absmean>, progress: &Progress) 
         Ok(architecture) => architecture.family.activations,
         Err(_) => Activations::Group128,
     };
+    let unread_settings = graph::unread_settings(config, architecture.is_ok());
     Ok(Model {
         name: location.name.clone(),
         tensors,
@@ -70,6 +71,7 @@ pub fn open(location: &Location, absmean: Option<Absmean>, progress: &Progress) 
         ternary,
         activations,
         metadata: None,
+        unread_settings: Some(unread_settings),
         provenance,
         storage,
         files,

@@ -85,7 +85,7 @@ fn seed_headers(model: &Model) {
 fn seed_tensors(model: &Model) {
     let Some(tensor) = model.tensor("blk.0.ffn_up.weight") else { return };
     let shape = Shape::of(&[4, tensor.shape.columns()]).unwrap();
-    let unknown = Error::unsupported("seed", "only a tensor");
+    let unknown = Error::unsupported(tritpack_ternary::Code::UnknownArchitecture, "only a tensor");
     let model = Model {
         tensors: vec![Tensor { shape, ..tensor.clone() }],
         architecture: Err(unknown.clone()),

@@ -92,6 +92,9 @@ fn summary(report: &Difference) -> String {
     }
     match &report.other_tensors[..] {
         [] => add("other tensors", "none changed".to_owned()),
+        all if all.iter().all(|tensor| tensor.within_type_error) => {
+            add("other tensors", format!("{} changed, each within its type's error", all.len()));
+        }
         all => add("other tensors", format!("{} changed, the first `{}`", all.len(), all[0].name)),
     }
     add("settings", format!("{} differ", report.setting_count));

@@ -77,7 +77,8 @@ pub struct KeyTable {
 }
 
 impl KeyTable {
-    fn class_of(&self, key: &str) -> Option<Class> {
+    /// The class of `key`, if it is known.
+    pub fn class_of(&self, key: &str) -> Option<Class> {
         let covers =
             |known: &&str| *known == key || (known.ends_with('.') && key.starts_with(known));
         self.rows.iter().find(|(_, keys)| keys.iter().any(covers)).map(|&(class, _)| class)

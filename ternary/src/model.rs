@@ -1,6 +1,6 @@
 //! Named tensors, with an architecture and a vocabulary where they are understood.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -30,6 +30,9 @@ pub struct Model {
     pub activations: Activations,
     /// A GGUF source's metadata, understood or not. A checkpoint has none.
     pub metadata: Option<Arc<Metadata>>,
+    /// A checkpoint's settings that are not known to be harmless and are not in its architecture,
+    /// each with its value as JSON.
+    pub unread_settings: Option<BTreeMap<String, String>>,
     /// Where the trits came from.
     pub provenance: Provenance,
     /// How the source stores its weights, in words.

@@ -355,7 +355,7 @@ fields! {
         rescaled_count: u64,
         max_scale_change: f32,
     }
-    OtherTensor { name: String, weight_count: u64, changed_count: u64 }
+    OtherTensor { name: String, weight_count: u64, changed_count: u64, within_type_error: bool }
     Setting { name: String, a: String, b: String }
 
     Generation { prompt_token_ids: Vec<u32>, token_ids: Vec<u32>, text: String }

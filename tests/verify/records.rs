@@ -96,3 +96,24 @@ fn a_change_that_a_later_release_records_is_named_and_carried_along() {
     let packed = sandbox.json(["pack", "later.gguf", "-o", "packed.gguf", "--verify"]);
     assert_eq!(packed["outputs"][0]["changes"], json!([entry]));
 }
+
+#[test]
+fn another_converter_may_leave_a_stop_token_out_but_not_add_one() {
+    let sandbox = Sandbox::new();
+    let mut raw = Raw::read_as_foreign(sandbox.path(&sandbox.convert("llama3", "tq1_0")));
+    let verify = |raw: &Raw| {
+        raw.write(sandbox.path("other.gguf"));
+        sandbox.run(["verify", "other.gguf", "--against", &testdata("llama3"), "--json"])
+    };
+    raw.keys.retain(|(key, _)| !key.contains("eot_token") && !key.contains("eom_token"));
+    verify(&raw).exits(0);
+    raw.set("tokenizer.ggml.eot_token_id", number(11));
+    assert_fails(verify(&raw), "vocabulary", "stop tokens");
+}
+
+#[test]
+fn a_pre_tokenizer_that_only_other_engines_know_is_a_usable_edit() {
+    let edit = |raw: &mut Raw| raw.set("tokenizer.ggml.pre", text("tekken"));
+    let report = verify_changed(edit, &[]).exits(0).json();
+    assert!(warning(&report, "metadata_changed").contains("tokenizer.ggml.pre"));
+}

@@ -69,6 +69,8 @@ pub struct OtherTensor {
     pub weight_count: u64,
     /// Those whose value changed.
     pub changed_count: u64,
+    /// Whether one side can be the other, quantized to the type that it has.
+    pub within_type_error: bool,
 }
 
 /// What differs between two models. Row order and format never do.
@@ -110,6 +112,12 @@ pub fn diff(a: &Model, b: &Model, text: Option<&str>, progress: &Progress) -> Re
     // A text that cannot be used is refused before the weights are read.
     let windows = text.map(|text| shared_tokens(a, b, text)).transpose()?;
     let mut report = Difference::default();
+    for (side, model) in [("A", a), ("B", b)] {
+        for mut warning in model.warnings.iter().cloned() {
+            warning.message = format!("{side}: {}", warning.message);
+            report.warnings.push(warning);
+        }
+    }
     let (pairs, unpaired) = compare::pair_tensors(a, b);
     report.add_settings("hyperparameters", compare::hyperparameters(a, b)?);
     report.add_settings("tokenizers", compare::vocabularies(a, b));
@@ -119,7 +127,6 @@ pub fn diff(a: &Model, b: &Model, text: Option<&str>, progress: &Progress) -> Re
     report.settings.dedup();
     report.setting_count = report.settings.len();
     report.settings.truncate(LISTED);
-    report.notes.truncate(LISTED);
 
     progress.begin("comparing weights", pairs.iter().map(|pair| pair.a.shape.weights()).sum());
     let compare = |pair| Changes::between(pair, ScaleRounding::InEither, progress);
@@ -127,6 +134,7 @@ pub fn diff(a: &Model, b: &Model, text: Option<&str>, progress: &Progress) -> Re
     for (pair, changes) in pairs.iter().zip(changes) {
         report.add_tensor(pair, &changes?);
     }
+    report.notes.truncate(LISTED);
     let changed_weights = report.flipped_count + report.rescaled_count;
     report.same =
         changed_weights == 0 && report.other_tensors.is_empty() && report.setting_count == 0;
@@ -149,13 +157,29 @@ impl Difference {
         self.notes.extend(findings.notes);
     }
 
-    fn add_tensor(&mut self, pair: &Pair, changes: &Changes) {
-        let name = pair.name.to_owned();
-        let weight_count = pair.a.shape.weights();
-        if !(pair.a.is_ternary() && pair.b.is_ternary()) {
-            let tensor = OtherTensor { name, weight_count, changed_count: changes.changed };
-            return self.other_tensors.extend((changes.changed > 0).then_some(tensor));
+    fn add_other_tensor(&mut self, pair: &Pair, changes: &Changes) {
+        if changes.changed == 0 {
+            return;
         }
+        let within_type_error = !changes.is_beyond_type;
+        let [a, b] = [pair.a, pair.b].map(|tensor| tensor.encoding().and_then(|own| own.float()));
+        if within_type_error && a.is_some() && b.is_some() && a != b {
+            let name = format!("the rounding of tensor `{}`", pair.name);
+            return self.notes.push(Setting::new(name, pair.a.stored_as, pair.b.stored_as));
+        }
+        self.other_tensors.push(OtherTensor {
+            name: pair.name.to_owned(),
+            weight_count: pair.a.shape.weights(),
+            changed_count: changes.changed,
+            within_type_error,
+        });
+    }
+
+    fn add_tensor(&mut self, pair: &Pair, changes: &Changes) {
+        if !(pair.a.is_ternary() && pair.b.is_ternary()) {
+            return self.add_other_tensor(pair, changes);
+        }
+        let weight_count = pair.a.shape.weights();
         self.weight_count += weight_count;
         self.flipped_count += changes.flipped();
         self.flips.add(changes);
@@ -164,7 +188,7 @@ impl Difference {
         let mut flips = Flips::default();
         flips.add(changes);
         self.tensors.push(TernaryTensor {
-            name,
+            name: pair.name.to_owned(),
             weight_count,
             flipped_count: changes.flipped(),
             flips,

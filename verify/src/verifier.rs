@@ -77,11 +77,16 @@ impl Verifier<'_> {
         self.record(reading.structure);
         self.record(settings::tokenizer(&tokenizer));
         self.report.checks.extend(reading.weights);
+        if let Some(source) = &source {
+            match settings::against(&model, &source.original) {
+                Ok(checks) => self.report.checks.extend(checks),
+                // Rope's divisors are a tensor, and may be the one that cannot be read.
+                Err(_) if !reading.is_readable => {}
+                Err(error) => return Err(error),
+            }
+        }
         if !reading.is_readable {
             return Ok(Some("a tensor cannot be read".to_owned()));
-        }
-        if let Some(source) = &source {
-            self.report.checks.extend(settings::against(&model, &source.original)?);
         }
 
         if let Err(error) = model.check_decodable() {
@@ -127,7 +132,7 @@ impl Verifier<'_> {
         if self.request.server.is_some() {
             return Err(error);
         }
-        let message = format!("the file was not decoded: {error}");
+        let message = format!("no text was decoded: {error}");
         self.report.warnings.push(Warning::new(Code::NotDecoded, message));
         Ok(error.to_string())
     }

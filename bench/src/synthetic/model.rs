@@ -81,6 +81,7 @@ pub fn model() -> Result<Model> {
         ternary: Ok(()),
         activations: Activations::Token,
         metadata: None,
+        unread_settings: None,
         provenance: Provenance::default(),
         storage: "in memory".into(),
         files: Vec::new(),

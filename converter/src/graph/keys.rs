@@ -3,6 +3,8 @@
 //! The keys are those of transformers' `PreTrainedConfig` in versions 4 and 5, of the classes that
 //! are supported, and of the published ternary checkpoints.
 
+use std::collections::BTreeMap;
+
 use tritpack_ternary::{Code, Family, Result, Warning};
 
 use crate::classes::Class::{DoubtfulUnless, Harmless, Honoured, RefusedUnless};
@@ -96,4 +98,18 @@ pub(super) fn review(config: Node, family: &Family, warnings: &mut Vec<Warning>)
             || (family.has_multipliers && OF_MULTIPLIERS.contains(&key))
     };
     CONFIG.review_all_but(config, is_the_family_s_own, warnings)
+}
+
+/// The settings that may bear on the model without being in its architecture. If that is not
+/// understood, these are all but the harmless ones and those that only describe the storage.
+pub(crate) fn unread_settings(config: Node, is_understood: bool) -> BTreeMap<String, String> {
+    const OF_STORAGE: [&str; 3] = ["quantization_config", "quantization", "transformers_weights"];
+    let is_unread = |key: &str| match CONFIG.class_of(key) {
+        Some(Harmless(_)) => false,
+        _ if !is_understood => !OF_STORAGE.contains(&key),
+        Some(_) => false,
+        None => !OF_EXPERTS.contains(&key) && !OF_MULTIPLIERS.contains(&key),
+    };
+    let unread = config.members().filter(|setting| is_unread(setting.key));
+    unread.map(|setting| (setting.key.to_owned(), setting.value.to_string())).collect()
 }

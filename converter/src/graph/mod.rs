@@ -9,5 +9,6 @@ mod names;
 mod rope;
 mod windows;
 
+pub(crate) use self::keys::unread_settings;
 pub(crate) use config::Graph;
 pub(crate) use names::{plain_names, rename, unfuse_experts};

@@ -65,6 +65,7 @@ impl Gguf {
             vocabulary,
             activations: provenance::read_activations(metadata, family)?,
             metadata: Some(metadata.clone()),
+            unread_settings: None,
             provenance,
             files: self.files.clone(),
             file_bytes: self.file_bytes,

@@ -59,26 +59,26 @@ pub(crate) fn check(
         );
         return Ok(Check::failed("framework", message));
     }
-    progress.begin("comparing with the saved logits", reference::weights_read(model, ranks));
-    let ours = reference::logits(model, tokens, ranks, progress)?;
-    let mut divergence = Divergence::default();
-    logits
-        .chunks(vocabulary)
-        .zip(ours.iter())
-        .for_each(|(theirs, ours)| divergence.add(theirs, ours));
+    progress.begin("comparing with the saved logits", tokens.len() as u64);
+    let from_framework = divergence(decoder, tokens, logits)?;
+    if max_kl.is_some() || from_framework.mean_kl() <= USUAL_KL {
+        return Ok(judge("framework", from_framework, Some(max_kl.unwrap_or(USUAL_KL))));
+    }
+    // The model may only magnify rounding, and the reference shows by how much.
+    progress.begin("measuring the rounding noise", reference::weights_read(model, ranks));
+    let plain = reference::logits(model, tokens, ranks, progress)?;
+    let noise = divergence(decoder, tokens, &plain.values)?.mean_kl();
+    let limit = ((NOISE_FACTOR * noise * 1e3).ceil() / 1e3).max(USUAL_KL);
+    Ok(judge("framework", from_framework, Some(limit)))
+}
 
-    let limit = match max_kl {
-        Some(limit) => limit,
-        None if divergence.mean_kl() <= USUAL_KL => USUAL_KL,
-        None => {
-            let mut noise = Divergence::default();
-            decoder.start(tokens.len())?;
-            decoder.logits(tokens, |logits| {
-                noise.add(ours.row(noise.positions), logits);
-                Ok(())
-            })?;
-            ((NOISE_FACTOR * noise.mean_kl() * 1e3).ceil() / 1e3).max(USUAL_KL)
-        }
-    };
-    Ok(judge("framework", divergence, Some(limit)))
+/// From `truth`, a row for each of `tokens`, to the engine.
+fn divergence(decoder: &mut Decoder, tokens: &[u32], truth: &[f32]) -> Result<Divergence> {
+    let mut divergence = Divergence::default();
+    decoder.start(tokens.len())?;
+    decoder.logits(tokens, |logits| {
+        divergence.add(&truth[divergence.positions * logits.len()..][..logits.len()], logits);
+        Ok(())
+    })?;
+    Ok(divergence)
 }

@@ -166,7 +166,7 @@ impl Measures {
         let message = format!(
             "the file's predictions are a mean KL of {kl:.3} from the reference decoder's. If its \
              weights and layers passed, the file is right, and this model is unusually sensitive \
-             to the rounding that any fast engine does; --max-kl makes that a failure"
+             to rounding, in the engine or in an embedding's type; --max-kl makes that a failure"
         );
         let is_large = max_kl.is_none() && kl > USUAL_KL;
         (
@@ -183,7 +183,9 @@ impl Measures {
         let perplexities = self.before.perplexity().zip(self.after.perplexity());
         let master_weights = changed.changes.iter().any(|c| matches!(c, Change::Absmean(_)))
             && perplexities.is_some_and(|(before, after)| {
-                after <= TOLERATED_RISE * before && !is_near_chance(after, vocabulary)
+                // On a text that the model cannot predict, only a clear gain tells.
+                let rise = if is_near_chance(after, vocabulary) { 0.5 } else { TOLERATED_RISE };
+                after <= rise * before
             });
         (!changed.changes.is_empty()).then(|| Loss {
             changes: changed.changes.iter().map(Change::to_string).collect(),

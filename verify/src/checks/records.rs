@@ -111,13 +111,12 @@ fn breakage(key: &str, changed: &[String], model: Option<&Model>) -> Option<Stri
         return None;
     };
     // `pack` also writes files that were never understood, and no edit is to blame for that.
-    let name_is_as_written = |name: &str| !changed.iter().any(|key| key == name);
-    let was_never_understood = match error.id() {
-        Code::UnknownArchitecture => name_is_as_written(ARCHITECTURE),
-        Code::UnknownTokenizer => {
-            ["tokenizer.ggml.model", "tokenizer.ggml.pre"].map(name_is_as_written) == [true; 2]
-        }
+    let is_as_written = |name: &str| !changed.iter().any(|key| key == name);
+    let may_be_usable = match error.id() {
+        Code::UnknownArchitecture => is_as_written(ARCHITECTURE),
+        // Other engines know many more pre-tokenizers.
+        Code::UnknownTokenizer => is_as_written("tokenizer.ggml.model"),
         _ => false,
     };
-    (!was_never_understood).then(|| format!("now {error}"))
+    (!may_be_usable).then(|| format!("now {error}"))
 }

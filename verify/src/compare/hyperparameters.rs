@@ -21,21 +21,22 @@ pub(crate) fn hyperparameters(a: &Model, b: &Model) -> Result<Option<Findings>> 
                 key == "general.architecture"
                     || !NOT_OF_THE_GRAPH.iter().any(|p| key.starts_with(p))
             };
-            return Ok(Findings::of_keys(a, b, is_of_graph));
+            return Ok(Findings::of_keys(a, b, is_of_graph).or_else(|| unread_settings(a, b)));
         }
         (a, b) => return Ok(Some(Findings::half_understood("the architecture", a, b))),
     };
     let mut comparison = Comparison { a: first, b: second, findings: Findings::default() };
     comparison.layers();
-    // A name changes nothing by itself, but it sums up layers that differ in several ways.
-    let layers_differ = comparison.findings.differences.len() > 1;
-    let mut findings = Findings::default();
-    let name = "the architecture";
-    findings.compare(Weight::only_if(layers_differ), name, first.family.name, second.family.name);
+    let layers_differ = !comparison.findings.differences.is_empty();
     comparison.rope(a, b)?;
     comparison.whole();
+    // A name changes nothing by itself, but it sums up graphs that differ in several ways.
+    let weight = Weight::only_if(layers_differ && comparison.findings.differences.len() > 1);
+    let mut findings = Findings::default();
+    findings.compare(weight, "the architecture", first.family.name, second.family.name);
     findings.differences.append(&mut comparison.findings.differences);
     findings.notes.append(&mut comparison.findings.notes);
+    findings.differences.extend(unread_settings(a, b).unwrap_or_default().differences);
 
     // Other converters do not record how activations are rounded.
     let records_activations = |model: &Model| {
@@ -50,6 +51,20 @@ pub(crate) fn hyperparameters(a: &Model, b: &Model) -> Result<Option<Findings>> 
         );
     }
     Ok(Some(findings))
+}
+
+/// For two checkpoints: compares the settings that tritpack does not understand as they stand.
+fn unread_settings(a: &Model, b: &Model) -> Option<Findings> {
+    let a = a.unread_settings.as_ref()?;
+    let b = b.unread_settings.as_ref()?;
+    let mut findings = Findings::default();
+    for key in a.keys().chain(b.keys().filter(|key| !a.contains_key(*key))) {
+        if a.get(key) != b.get(key) {
+            let [a, b] = [a, b].map(|all| all.get(key).map_or("missing", String::as_str));
+            findings.add(Matters, Setting::new(format!("`{key}`"), a, b));
+        }
+    }
+    Some(findings)
 }
 
 struct Comparison<'a> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use half::{bf16, f16};
-use tritpack_ternary::{Band, Encoding, Float, Progress, Result, bands, simd};
+use tritpack_ternary::{Band, Encoding, Float, Progress, Result, Tensor, bands, simd};
 
 use super::pairs::Pair;
 
@@ -43,7 +43,7 @@ pub(crate) struct Changes {
     pub scale_change: f32,
     /// The first weight that differs.
     pub first: Option<Example>,
-    /// Whether some row differs by more than storing it in the first tensor's type can explain.
+    /// Whether some row differs by more than storing it in its type can explain.
     pub is_beyond_type: bool,
 }
 
@@ -162,8 +162,9 @@ impl Changes {
             if count > 0 {
                 self.changed += count as u64;
                 self.first = self.first.or_else(|| unequal(row, a, b, is_same).next());
-                let stored_as = pair.a.encoding().filter(|&own| Some(own) != pair.b.encoding());
-                self.is_beyond_type |= !stored_as.is_some_and(|own| is_within_error(own, a, b));
+                let is_explained = explains(pair.a, pair.b, a, b)
+                    || (rounding == ScaleRounding::InEither && explains(pair.b, pair.a, b, a));
+                self.is_beyond_type |= !is_explained;
             }
         }
         Ok(())
@@ -197,21 +198,27 @@ fn have_equal_bytes(pair: &Pair, rows: Range<usize>) -> Result<bool> {
     Ok(are_equal)
 }
 
+/// Whether the type of the tensor `stored` explains why its row is not that of `exact`. A row that
+/// is in a type of block already stays as it is.
+fn explains(stored: &Tensor, exact: &Tensor, stored_row: &[f32], exact_row: &[f32]) -> bool {
+    let may_change = |own: &Encoding| own.float().is_some() || exact.encoding() != Some(*own);
+    let own = stored.encoding().filter(may_change);
+    own.is_some_and(|own| is_within_error(own, stored_row, exact_row))
+}
+
 /// Whether `stored` can be what a quantizer made of the row `exact` in `encoding`.
 ///
-/// A float must be the nearest one. A block of `n`-bit codes spans its largest magnitude in
+/// A block of `n`-bit codes spans its largest magnitude in
 /// `2^(n-1)` steps, and rounding to those errs by 0.29 steps in the root mean square. Quantizers
 /// also clip, space their levels unevenly and round their scales, so 0.75 steps are allowed.
 fn is_within_error(encoding: Encoding, stored: &[f32], exact: &[f32]) -> bool {
     const ALLOWED_STEPS: f64 = 0.75;
     // A scale below F16's range is lost, and so is a block whose codes it would multiply.
     const LEAST_STEP: f64 = 64.0 * f16::MIN_POSITIVE_SUBNORMAL.to_f64_const();
-    let mut pairs = stored.iter().zip(exact);
-    match encoding.float() {
-        Some(Float::F32) => return false,
-        Some(Float::F16) => return pairs.all(|(&s, &e)| s == f16::from_f32(e).to_f32()),
-        Some(Float::Bf16) => return pairs.all(|(&s, &e)| s == bf16::from_f32(e).to_f32()),
-        None => {}
+    // With two or three bits, those steps would allow a row of zeros. No type loses this much.
+    const LARGEST_LOST_SHARE: f64 = 0.6;
+    if let Some(float) = encoding.float() {
+        return is_rounded(float, stored, exact);
     }
     let code_bits = (8 * encoding.block_bytes / encoding.block).min(8) as i32;
     let allowed = |block: &[f32]| {
@@ -219,6 +226,47 @@ fn is_within_error(encoding: Encoding, stored: &[f32], exact: &[f32]) -> bool {
         let step = (f64::from(largest) * 2_f64.powi(1 - code_bits)).max(LEAST_STEP);
         (ALLOWED_STEPS * step).powi(2) * block.len() as f64
     };
-    let error: f64 = pairs.map(|(stored, exact)| f64::from(stored - exact).powi(2)).sum();
-    error <= exact.chunks(encoding.block).map(allowed).sum()
+    let square = |value: f32| f64::from(value).powi(2);
+    let error: f64 = stored.iter().zip(exact).map(|(stored, exact)| square(stored - exact)).sum();
+    let whole: f64 = exact.iter().copied().map(square).sum();
+    let lost = LARGEST_LOST_SHARE * whole + LEAST_STEP.powi(2) * exact.len() as f64;
+    error <= exact.chunks(encoding.block).map(allowed).sum::<f64>().min(lost)
+}
+
+/// Whether `stored` is the row `exact` in `float`. It may have come through a file of 16-bit floats.
+fn is_rounded(float: Float, stored: &[f32], exact: &[f32]) -> bool {
+    let round = |float: Float, value: f32| match float {
+        Float::F32 => value,
+        Float::F16 => f16::from_f32(value).to_f32(),
+        Float::Bf16 => bf16::from_f32(value).to_f32(),
+    };
+    let came_through = |earlier: Float| {
+        stored
+            .iter()
+            .zip(exact)
+            .all(|(&stored, &exact)| stored == round(float, round(earlier, exact)))
+    };
+    [Float::F32, Float::F16, Float::Bf16].into_iter().any(came_through)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_type_s_error_explains_a_row_of_zeros() {
+        // One weight of the block is large, which makes the steps wide.
+        let row: Vec<f32> = (0..256).map(|i| if i == 0 { 4.0 } else { 1.0 }).collect();
+        let q2_k = Encoding::from_id(10).unwrap();
+        assert!(!is_within_error(q2_k, &[0.0; 256], &row));
+        assert!(is_within_error(q2_k, &row.iter().map(|w| w + 0.3).collect::<Vec<_>>(), &row));
+    }
+
+    #[test]
+    fn a_float_may_have_come_through_f16_and_may_not_change_otherwise() {
+        let exact = [2e-6, 0.25];
+        let through_f16 = exact.map(|value| f16::from_f32(value).to_f32());
+        assert!(is_rounded(Float::F32, &through_f16, &exact));
+        assert!(!is_rounded(Float::F32, &[2e-6, 0.25_f32.next_up()], &exact));
+    }
 }

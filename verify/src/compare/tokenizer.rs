@@ -29,12 +29,23 @@ fn is_foreign(model: &Model) -> bool {
     keys.is_some_and(|keys| !keys.iter().any(|(key, _)| key.starts_with("tritpack.tokenizer.")))
 }
 
+/// The stop tokens that another converter names outright, rather than leaving them to be inferred.
+fn keyed_stops(model: &Model) -> Vec<u32> {
+    let id = |key| model.metadata.as_ref().filter(|_| is_foreign(model))?.get(key).ok()?;
+    ["tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"]
+        .into_iter()
+        .filter_map(id)
+        .collect()
+}
+
 /// `None` if neither tokenizer is understood and there are no keys to go by.
 pub(crate) fn vocabularies(a: &Model, b: &Model) -> Option<Findings> {
     let beyond_gguf = Weight::only_if(!is_foreign(a) && !is_foreign(b));
     let wanted = |key: &str| key.starts_with("tokenizer.") && !key.starts_with(TEMPLATE_KEYS);
+    let keyed_stops = [a, b].map(keyed_stops);
     of_both(a, b, wanted, |a, b| {
-        let mut comparison = Comparison { a, b, beyond_gguf, findings: Findings::default() };
+        let mut comparison =
+            Comparison { a, b, beyond_gguf, keyed_stops, findings: Findings::default() };
         comparison.tokens();
         comparison.segmenters();
         comparison.roles();
@@ -84,6 +95,7 @@ struct Comparison<'a> {
     b: &'a Vocabulary,
     /// The weight of a difference in what only tritpack's own keys record.
     beyond_gguf: Weight,
+    keyed_stops: [Vec<u32>; 2],
     findings: Findings,
 }
 
@@ -201,7 +213,11 @@ impl Comparison<'_> {
         findings.compare(Matters, "adding an end token", a.add_eos, b.add_eos);
         findings.compare(Matters, "the end token", a.stops.first(), b.stops.first());
         let [a_more, b_more] = [a, b].map(|words| BTreeSet::from_iter(words.stops.iter().skip(1)));
-        findings.compare(self.beyond_gguf, "the set of other stop tokens", a_more, b_more);
+        // Another converter may leave a stop out, but has no reason to name one that is none.
+        let mut sides = self.keyed_stops.iter().zip([b, a]);
+        let is_added = sides.any(|(keyed, other)| keyed.iter().any(|id| !other.stops.contains(id)));
+        let weight = if is_added { Matters } else { self.beyond_gguf };
+        findings.compare(weight, "the set of other stop tokens", a_more, b_more);
         findings.compare(
             self.beyond_gguf,
             "the list of tokens that strip spaces",
