@@ -57,7 +57,19 @@ def generating(
 ): ...
 
 
-def verifying(file, *, against=None, text=None, max_kl=None, max_loss=None, strict=False, logits=None, tokens=None, server=None, threads=None): ...
+def verifying(
+    file,
+    *,
+    against=None,
+    text=None,
+    max_kl=None,
+    max_loss=None,
+    strict=False,
+    logits=None,
+    tokens=None,
+    server=None,
+    threads=None,
+): ...
 
 
 def raising(self, code, message, hint, tensor=None, report=None): ...

@@ -154,7 +154,8 @@ def test_diff_tells_whether_two_sources_are_one_model(testdata):
     masters = testdata / "bitcpm-master"
     tritpack.convert(masters, "m.gguf", absmean="row")
     report = tritpack.diff(masters, "m.gguf", absmean="row", text="And the king said")
-    assert report["same"] and report["mean_kl"] < 1e-3
+    assert report["same"]
+    assert report["mean_kl"] < 1e-3
     assert tritpack.diff(masters, "m.gguf", absmean="tensor")["flipped_count"] > 0
 
 

@@ -37,7 +37,9 @@ def _write(
     report = _report(_native.convert(repack, os.fspath(source), rule(absmean), flags, threads))
     hint = "nothing was written; `report` has every check and warning"
     if "strict_failure" in report:
-        raise VerificationError("verification_failed", report["strict_failure"], hint, report=report)
+        raise VerificationError(
+            "verification_failed", report["strict_failure"], hint, report=report
+        )
     for written in report["outputs"]:
         for check in (written.get("verification") or {}).get("checks", []):
             if check["status"] == "failed":

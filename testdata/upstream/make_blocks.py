@@ -17,9 +17,23 @@ import gguf
 import numpy as np
 
 COLUMNS = 256
-LLAMA_CPP = (
-    "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ3_S IQ4_XS MXFP4 NVFP4".split()
-)
+LLAMA_CPP = [
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ3_S",
+    "IQ4_XS",
+    "MXFP4",
+    "NVFP4",
+]
 # Each type's id, and the bytes of a row.
 IK_LLAMA_CPP = {
     "Q6_0": (133, 208),

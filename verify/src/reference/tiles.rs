@@ -39,7 +39,6 @@ fn tiled<const ROWS: usize, const FUSED: bool>(weights: &[f32], inputs: &[Line])
 
 /// Adds to `totals` the products of `inputs` with as many columns of some rows, `stride` apart.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "only loops this plain keep the sums in registers")]
 fn tile<const ROWS: usize, const FUSED: bool>(
     inputs: &[Line],
     weights: &[f32],
