@@ -38,7 +38,8 @@ impl Context {
     /// Does `work` with this context's threads as rayon's current pool.
     pub(crate) fn install<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         const MAX_THREADS: usize = 1024;
-        let (count, hint) = (self.thread_count(), "pass a smaller --threads");
+        let count = self.thread_count();
+        let hint = "pass a smaller --threads";
         if count > MAX_THREADS {
             return Err(Error::usage(format!("{count} threads are more than {MAX_THREADS}"), hint));
         }

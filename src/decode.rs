@@ -58,7 +58,8 @@ impl DecodeOptions {
         }
         let kernel = self.kernel.as_deref().map(tritpack_kernels::Kernel::named).transpose()?;
         context.ranks.agree("options", format!("{device:?}, activations {activations:?}"))?;
-        let (threads, ranks) = (context.thread_count(), context.ranks.clone());
+        let threads = context.thread_count();
+        let ranks = context.ranks.clone();
         Ok(Settings { device, layout, kernel, activations, threads, ranks })
     }
 }
@@ -228,8 +229,9 @@ impl Decoder {
         context.ranks.agree("options", format!("{options:?}"))?;
         let seed = context.ranks.all(options.seed.unwrap_or_else(|| fastrand::u64(..)))?[0];
         let mut sampler = Sampler::new(options.temperature, options.top_p, seed)?;
-        let (mut token_ids, mut shown, mut stream) =
-            (Vec::new(), String::new(), tokenizer.stream());
+        let mut token_ids = Vec::new();
+        let mut shown = String::new();
+        let mut stream = tokenizer.stream();
         context
             .progress
             .begin("generating", prompt.len().saturating_add(options.max_tokens) as u64);
@@ -255,7 +257,8 @@ impl Decoder {
     /// model's context if that is shorter.
     pub fn perplexity(&mut self, text: &str, context: Option<usize>) -> Result<Perplexity> {
         let limit = self.inner.architecture().context;
-        let (tokens, context) = (self.encode(text)?, context.unwrap_or(limit.min(512)));
+        let tokens = self.encode(text)?;
+        let context = context.unwrap_or(limit.min(512));
         tritpack_runtime::check_length(context.max(1), limit)?;
         self.context.ranks.agree("options", format!("--context {context}"))?;
         self.context.ranks.agree_on_tokens(&tokens)?;

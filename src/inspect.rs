@@ -41,7 +41,8 @@ pub fn inspect(
     options: &InspectOptions,
     context: &Context,
 ) -> Result<Inspection> {
-    let (mut inspection, progress) = (Inspection::default(), &context.progress);
+    let mut inspection = Inspection::default();
+    let progress = &context.progress;
     context.install(|| {
         for source in sources {
             let name = source.path().display().to_string();

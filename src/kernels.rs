@@ -41,9 +41,12 @@ fn shape(count: usize, columns: usize) -> Result<Shape> {
 
 /// The trits and the one scale that BitNet's absmean gives for `weights`, in rows of `columns`.
 pub fn absmean(weights: &[f32], columns: usize) -> Result<(Vec<i8>, f32)> {
-    let (shape, mut bytes) = (shape(weights.len(), columns)?, Vec::new());
+    let shape = shape(weights.len(), columns)?;
+    let mut bytes = Vec::new();
     Float::F32.encode(weights, &mut bytes);
-    let (rows, bytes, mut band) = (shape.rows(), Extent::whole(bytes), Band::new(columns));
+    let rows = shape.rows();
+    let bytes = Extent::whole(bytes);
+    let mut band = Band::new(columns);
     let masters = Tensor::dense("weights", shape, Encoding::F32, bytes.clone());
     tritpack_ternary::absmean::quantize(&masters, &bytes, Float::F32, Absmean::Tensor)
         .read_band(0..rows, &mut band)?;
@@ -109,7 +112,8 @@ impl Packed {
         if let Some(loaded) = self.on_gpu.get() {
             return Ok(loaded);
         }
-        let (gpu, tensor) = (Gpu::open()?, exact::unit_tensor(&self.unpack(), self.columns)?);
+        let gpu = Gpu::open()?;
+        let tensor = exact::unit_tensor(&self.unpack(), self.columns)?;
         let matrix = cuda::exact::load(&gpu, &tensor, self.layout)?;
         Ok(self.on_gpu.get_or_init(|| (gpu, matrix)))
     }

@@ -55,7 +55,8 @@ impl Weights {
             let message = format!("the model has no ternary tensor called `{name}`");
             return Err(Error::usage(message, "`tritpack inspect --tensors` lists the names"));
         };
-        let (shape, progress) = (&tensor.shape, &context.progress);
+        let shape = &tensor.shape;
+        let progress = &context.progress;
         progress.begin("reading weights", 2 * shape.weights());
         let grid = Survey::of(tensor, progress)?.grid;
         let groups = shape.columns().div_ceil(grid.columns);

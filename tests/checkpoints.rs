@@ -81,7 +81,8 @@ impl Checkpoint {
         self.rewrite("model.safetensors", |file| {
             let views = SafeTensors::deserialize(&file).unwrap().tensors().into_iter();
             let mut tensors: Tensors = (views.map(|(name, view)| {
-                let (shape, bytes) = (view.shape().into(), view.data().into());
+                let shape = view.shape().into();
+                let bytes = view.data().into();
                 (name, Stored { dtype: view.dtype(), shape, bytes })
             }))
             .collect();

@@ -34,7 +34,8 @@ fn output(sandbox: &Sandbox, report: &Value) -> Raw {
 
 #[test]
 fn the_readmes_command_shows_sizes_verdicts_and_text() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bitnet"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bitnet");
     let command = ["convert", &source, "--format", "bitcos,TQ1_0,Iq2_bn", "--verify", "-o", "out"];
     let run = sandbox.run(command).exits(0).says("32.90%").says("1.6875").says("In the beginning");
     assert_eq!(run.stdout.matches("passed").count(), 3);
@@ -42,7 +43,8 @@ fn the_readmes_command_shows_sizes_verdicts_and_text() {
     assert_eq!(names(&sandbox, "out"), files);
 
     let report = sandbox.json(command);
-    let (first, size) = (&report["outputs"][0], fs::metadata(sandbox.path("out").join(files[0])));
+    let first = &report["outputs"][0];
+    let size = fs::metadata(sandbox.path("out").join(files[0]));
     assert_eq!((&report["schema"], &first["format"]), (&json!(1), &json!("bitcos")));
     assert_eq!(
         (&first["bytes"], &first["parts"]),
@@ -115,7 +117,8 @@ fn a_fallback_takes_only_the_tensors_that_do_not_fit() {
 
 #[test]
 fn lossy_merges_scales_keeps_trits_and_reports_the_loss_apart() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bonsai"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bonsai");
     let formats = ["--format", "iq2_bn,bitcos,i2_s", "--lossy", "--verify"];
     let report = sandbox.json([&["convert", &source][..], &formats].concat());
     assert!(warning_codes(&report).contains(&"scales_merged"));
@@ -135,7 +138,8 @@ fn lossy_merges_scales_keeps_trits_and_reports_the_loss_apart() {
 
 #[test]
 fn a_ternary_embedding_is_packed_only_where_its_engine_can_look_rows_up() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bonsai"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bonsai");
     for (format, type_id) in [("q2_0", 42), ("iq2_bn", 1), ("i2_s", 1)] {
         let report = sandbox.json(["convert", &source, "--format", format, "--lossy"]);
         assert_eq!(output(&sandbox, &report).tensor("token_embd.weight").type_id, type_id);
@@ -145,7 +149,8 @@ fn a_ternary_embedding_is_packed_only_where_its_engine_can_look_rows_up() {
 
 #[test]
 fn embeddings_change_type_only_on_request() {
-    let (sandbox, source) = (Sandbox::new(), testdata("falcon3"));
+    let sandbox = Sandbox::new();
+    let source = testdata("falcon3");
     for (kind, type_id) in [("keep", 30), ("f16", 1), ("q8_0", 8), ("Q6_K", 14)] {
         let report =
             sandbox.json(["convert", &source, "--embeddings", kind, "--verify", "--force"]);
@@ -162,7 +167,8 @@ fn embeddings_change_type_only_on_request() {
 fn rounded_scales_are_reported_and_recorded() {
     let sandbox = Sandbox::new();
     let report = sandbox.json(["convert", &testdata("llama3"), "--format", "tq1_0,iq2_bn"]);
-    let (rounded, exact) = (&report["outputs"][0], &report["outputs"][1]);
+    let rounded = &report["outputs"][0];
+    let exact = &report["outputs"][1];
     assert!((1e-6..4.9e-4).contains(&rounded["max_scale_error"].as_f64().unwrap()));
     assert!(rounded["changes"][0].as_str().unwrap().contains("rounded to F16"));
     assert_eq!((&exact["max_scale_error"], &exact["changes"]), (&json!(0.0), &json!([])));
@@ -209,7 +215,8 @@ fn a_file_records_how_it_was_made_and_no_local_path() {
 
 #[test]
 fn parts_keep_to_their_size_and_read_as_one_file() {
-    let (sandbox, source) = (Sandbox::new(), testdata("catq-moe"));
+    let sandbox = Sandbox::new();
+    let source = testdata("catq-moe");
     let whole = sandbox.logits(&sandbox.convert("catq-moe", "bitcos"), &[]);
     for name in ["plain/m.gguf", "zstd/m.gguf.zst"] {
         let report =
@@ -228,7 +235,8 @@ fn parts_keep_to_their_size_and_read_as_one_file() {
 
 #[test]
 fn an_identical_output_is_success_and_another_needs_force() {
-    let (sandbox, source) = (Sandbox::new(), testdata("trilm"));
+    let sandbox = Sandbox::new();
+    let source = testdata("trilm");
     let convert = ["convert", &source, "--format", "bitcos,f16", "-o", "out"];
     sandbox.run(convert).exits(0);
     let finished = contents(&sandbox, "out");
@@ -246,7 +254,8 @@ fn an_identical_output_is_success_and_another_needs_force() {
 
 #[test]
 fn contradictory_requests_are_refused() {
-    let (sandbox, source) = (Sandbox::new(), testdata("trilm"));
+    let sandbox = Sandbox::new();
+    let source = testdata("trilm");
     let file = sandbox.convert("trilm", "bitcos");
     fs::hard_link(sandbox.path(&file), sandbox.path("link.gguf")).unwrap();
     sandbox.run(["pack", &file, "-o", "link.gguf", "--force"]).refuses("is the input");
@@ -296,8 +305,8 @@ fn convert_in_every_way(
         run(&[&["convert", &testdata(model), "-o", folder], options].concat());
     }
     for format in ALL_FORMATS.to_uppercase().split(',') {
-        let (from, to) =
-            (format!("{folder}/llama3-{format}.gguf"), format!("{folder}/{format}.gguf"));
+        let from = format!("{folder}/llama3-{format}.gguf");
+        let to = format!("{folder}/{format}.gguf");
         run(&["pack", &from, "-o", &to]);
     }
     contents(sandbox, folder)

@@ -6,7 +6,8 @@ const CUDA: [&str; 2] = ["--device", "cuda"];
 
 /// Every command that decodes or multiplies, on a stand-in.
 fn commands(sandbox: &Sandbox) -> Vec<Vec<String>> {
-    let (source, file) = (testdata("bitnet-master"), sandbox.convert("bitnet-master", "bitcos"));
+    let source = testdata("bitnet-master");
+    let file = sandbox.convert("bitnet-master", "bitcos");
     std::fs::write(sandbox.path("text.txt"), expected("bitnet")["prompt"].as_str().unwrap())
         .unwrap();
     let commands: [&[&str]; 7] = [
@@ -113,7 +114,8 @@ fn gpu_logits_match_transformers_and_are_the_same_in_two_runs_and_layouts() {
 #[ignore = "needs an NVIDIA GPU"]
 fn gpu_runs_an_ordinary_model_as_the_cpu_does() {
     // Without --absmean, these master weights are just floats.
-    let (sandbox, source) = (Sandbox::new(), testdata("falcon-e-master"));
+    let sandbox = Sandbox::new();
+    let source = testdata("falcon-e-master");
     let kl = mean_kl(&sandbox.logits(&source, &[]), &sandbox.logits(&source, &CUDA));
     // Nothing is rounded to int8, so only the F16 queries and attention weights differ.
     assert!(kl < 1e-5, "the mean KL is {kl}");
@@ -127,7 +129,8 @@ fn gpu_generates_the_tokens_that_the_cpu_finds_likeliest() {
     for_every_model(|sandbox, model, file| {
         let run = sandbox.json(["run", file, "-p", "It was the", "-n", "150", "--device", "cuda"]);
         let ids = |key: &str| serde_json::from_value::<Vec<u32>>(run[key].clone()).unwrap();
-        let (prompt, generated) = (ids("prompt_token_ids"), ids("token_ids"));
+        let prompt = ids("prompt_token_ids");
+        let generated = ids("token_ids");
         assert!(generated.len() > 10, "{model} said too little to judge");
         let source = Source::new(sandbox.path(file));
         let mut cpu =

@@ -55,7 +55,8 @@ fn every_model_matches_transformers_in_every_format_that_holds_it() {
 fn tokenizers_rebuilt_from_the_file_give_transformers_ids() {
     let sandbox = Sandbox::new();
     for (model, _) in MODELS {
-        let (file, expected) = (sandbox.convert(model, "bitcos"), expected(model));
+        let file = sandbox.convert(model, "bitcos");
+        let expected = expected(model);
         let ids = |text: &str, more: &[&str]| {
             sandbox.json([&["run", &file, "-n", "0", "-p", text], more].concat())["prompt_token_ids"].clone()
         };
@@ -113,11 +114,12 @@ fn the_kernels_of_this_cpu_match_transformers_with_either_activation_scale() {
 #[test]
 fn generating_from_the_cache_equals_prefilling_the_same_text() {
     for model in ["bitnet", "onebit", "catq-moe"] {
-        let (source, options) = (tritpack::Source::new(testdata(model)), Default::default());
+        let source = tritpack::Source::new(testdata(model));
+        let options = Default::default();
         let mut decoder = tritpack::Decoder::load(&source, &options, &Default::default()).unwrap();
         let prompt = decoder.encode("And the king said").unwrap();
-        let (options, mut streamed) =
-            (tritpack::GenerateOptions::default().max_tokens(100), String::new());
+        let options = tritpack::GenerateOptions::default().max_tokens(100);
+        let mut streamed = String::new();
         let stream = |text: &str| {
             streamed += text;
             true
@@ -134,7 +136,8 @@ fn generating_from_the_cache_equals_prefilling_the_same_text() {
 
 #[test]
 fn sampling_follows_its_seed_and_generation_ends_at_a_stop_token_or_the_context() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bitnet"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bitnet");
     let run =
         |source: &str, more: &[&str]| sandbox.json([&["run", source, "-p", "And"], more].concat());
     let sample =
@@ -143,8 +146,8 @@ fn sampling_follows_its_seed_and_generation_ends_at_a_stop_token_or_the_context(
     assert_ne!(sample("1"), sample("2"));
 
     let full = run(&source, &["-n", "100000"]);
-    let (prompt, tokens) =
-        (full["prompt_token_ids"].as_array().unwrap(), full["token_ids"].as_array().unwrap());
+    let prompt = full["prompt_token_ids"].as_array().unwrap();
+    let tokens = full["token_ids"].as_array().unwrap();
     assert_eq!(prompt.len() + tokens.len(), 256 + 1);
 
     sandbox.copy("bitnet", "stops");
@@ -157,7 +160,8 @@ fn sampling_follows_its_seed_and_generation_ends_at_a_stop_token_or_the_context(
 
 #[test]
 fn perplexity_equals_that_of_transformers_logits() {
-    let (sandbox, expected) = (Sandbox::new(), expected("bitnet"));
+    let sandbox = Sandbox::new();
+    let expected = expected("bitnet");
     fs::write(sandbox.path("text"), expected["prompt"].as_str().unwrap()).unwrap();
     let targets =
         expected["token_ids"].as_array().unwrap()[1..].iter().map(|id| id.as_u64().unwrap());
@@ -171,7 +175,8 @@ fn perplexity_equals_that_of_transformers_logits() {
     let score = |more: &[&str]| {
         sandbox.json([&["perplexity", &testdata("bitnet"), "--text", "text"], more].concat())
     };
-    let (whole, windowed) = (score(&[]), score(&["--context", "8"]));
+    let whole = score(&[]);
+    let windowed = score(&["--context", "8"]);
     assert!((whole["perplexity"].as_f64().unwrap() / truth - 1.0).abs() < 0.01);
     assert_eq!(
         (&whole["token_count"], &windowed["token_count"]),
@@ -182,7 +187,8 @@ fn perplexity_equals_that_of_transformers_logits() {
 
 #[test]
 fn texts_saved_on_windows_give_the_same_tokens() {
-    let (sandbox, text) = (Sandbox::new(), "Café\nand the king\n");
+    let sandbox = Sandbox::new();
+    let text = "Café\nand the king\n";
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let ids = |bytes: Vec<u8>| {
         fs::write(sandbox.path("prompt"), bytes).unwrap();
@@ -196,7 +202,9 @@ fn texts_saved_on_windows_give_the_same_tokens() {
 
 #[test]
 fn bad_prompts_and_options_are_refused_and_leave_no_logits() {
-    let (sandbox, source, long) = (Sandbox::new(), testdata("bonsai"), "word ".repeat(300));
+    let sandbox = Sandbox::new();
+    let source = testdata("bonsai");
+    let long = "word ".repeat(300);
     let run =
         |more: &[&str]| sandbox.run([&["run", &source, "--save-logits", "l.npy"], more].concat());
     run(&["-p", &long]).refuses("context of 256");

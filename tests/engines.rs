@@ -67,9 +67,11 @@ impl Engine {
             serde_json::from_slice(&fs::read(testdata("upstream/perplexity.json")).unwrap())
                 .unwrap();
         for (model, format) in models.into_iter().flat_map(|model| formats.map(|f| (model, f))) {
-            let (file, expected) = (self.sandbox.convert(model, format), expected(model));
+            let file = self.sandbox.convert(model, format);
+            let expected = expected(model);
             assert_eq!(self.token_ids(&file, &expected["prompt"]), expected["token_ids"]);
-            let (text, truth) = (testdata("upstream/ruth.txt"), truths[model].as_f64().unwrap());
+            let text = testdata("upstream/ruth.txt");
+            let truth = truths[model].as_f64().unwrap();
             self.assert_perplexity(&file, &text, 128, &[], truth);
         }
     }
@@ -89,7 +91,8 @@ impl Engine {
             if !is_said_to_run {
                 continue;
             }
-            let (file, expected) = (output["path"].as_str().unwrap(), expected(model));
+            let file = output["path"].as_str().unwrap();
+            let expected = expected(model);
             assert_eq!(self.token_ids(file, &expected["prompt"]), expected["token_ids"], "{model}");
 
             let ids: Vec<usize> = serde_json::from_value(expected["token_ids"].clone()).unwrap();
@@ -150,7 +153,8 @@ fn llama_cpp_refuses_what_it_would_compute_wrongly() {
 fn llama_cpp_splits_and_merges_bitcos_files_that_still_verify() {
     for model in ["catq-moe", "bitnet"] {
         let engine = Engine::llama_cpp();
-        let (sandbox, source) = (&engine.sandbox, testdata(model));
+        let sandbox = &engine.sandbox;
+        let source = testdata(model);
         let file = sandbox.convert(model, "bitcos");
         // Seven to a part puts the three tensors of some into different parts.
         engine.run("llama-gguf-split", &["--split-max-tensors", "7", &file, "a"]).exits(0);
@@ -172,7 +176,8 @@ fn llama_cpp_splits_and_merges_bitcos_files_that_still_verify() {
 
 /// The quantizer copies our digests, which then no longer apply.
 fn assert_requantized_file_verifies(engine: &Engine, kind: &str) {
-    let (sandbox, source) = (&engine.sandbox, testdata("llama3"));
+    let sandbox = &engine.sandbox;
+    let source = testdata("llama3");
     let file = sandbox.convert("llama3", "f16");
     let types = ["--pure", "--token-embedding-type", "bf16", "--output-tensor-type", "bf16"];
     engine.run("llama-quantize", &[&types[..], &[&file, "theirs.gguf", kind]].concat()).exits(0);

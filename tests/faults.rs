@@ -18,8 +18,9 @@ const STAGE: &str = "out/.m-BITCOS.gguf.partial";
 
 /// A sandbox with a model that takes long enough to be caught in the act.
 fn sandbox() -> Sandbox {
-    let (sandbox, mut raw, mut random) =
-        (Sandbox::new(), Raw::default(), fastrand::Rng::with_seed(1));
+    let sandbox = Sandbox::new();
+    let mut raw = Raw::default();
+    let mut random = fastrand::Rng::with_seed(1);
     for layer in 0..8 {
         let mut data = vec![0; 66 * 4 * 1024];
         random.fill(&mut data);
@@ -67,10 +68,12 @@ fn hold(sandbox: &Sandbox, start: impl FnOnce() -> Child) -> (Child, File) {
 
 #[test]
 fn a_signal_at_any_point_leaves_the_old_file_or_the_new() {
-    let (sandbox, mut random) = (sandbox(), fastrand::Rng::with_seed(2));
+    let sandbox = sandbox();
+    let mut random = fastrand::Rng::with_seed(2);
     let started = Instant::now();
     sandbox.run(PACK).exits(0);
-    let (duration, finished) = (started.elapsed(), contents(&sandbox, "out"));
+    let duration = started.elapsed();
+    let finished = contents(&sandbox, "out");
     for name in ["INT", "TERM", "KILL"].repeat(6) {
         let earlier = (finished[0].0.clone(), b"an earlier output".to_vec());
         fs::write(sandbox.path("out").join(&earlier.0), &earlier.1).unwrap();

@@ -44,7 +44,8 @@ fn an_owners_file_comes_back_from_bitcos_with_its_own_bytes_and_keys() {
     {
         let file = testdata(&format!("upstream/{model}-{kind}.gguf"));
         sandbox.run(["pack", &file, "-o", "between.gguf.zst", "--force"]).exits(0);
-        let (original, repacked) = (Raw::read(&file), pack(&sandbox, "between.gguf.zst", kind));
+        let original = Raw::read(&file);
+        let repacked = pack(&sandbox, "between.gguf.zst", kind);
         assert!(original.weights() == repacked.weights(), "{kind}");
         assert!(original.keys.iter().all(|key| repacked.keys.contains(key)), "{kind}");
     }
@@ -53,10 +54,12 @@ fn an_owners_file_comes_back_from_bitcos_with_its_own_bytes_and_keys() {
 #[test]
 fn repacking_gives_the_tensors_of_converting_directly() {
     let sandbox = Sandbox::new();
-    let (mut file, formats) = (sandbox.convert("llama3", "bitcos"), ["iq2_bn", "i2_s", "bitcos"]);
+    let mut file = sandbox.convert("llama3", "bitcos");
+    let formats = ["iq2_bn", "i2_s", "bitcos"];
     // The last four round this model's scales, all in the same way.
     for format in formats.into_iter().chain(["tq1_0", "q2_0", "iq1_bn", "f16", "tq2_0"]) {
-        let (repacked, direct) = (pack(&sandbox, &file, format), sandbox.convert("llama3", format));
+        let repacked = pack(&sandbox, &file, format);
+        let direct = sandbox.convert("llama3", format);
         assert!(repacked.weights() == Raw::read(sandbox.path(&direct)).weights(), "{format}");
         file = direct;
     }
@@ -173,13 +176,15 @@ fn the_files_of_the_first_release_still_open() {
         let is_sound = |c: &serde_json::Value| c["status"] == "passed" || c["name"] == "metadata";
         assert!(report["checks"].as_array().unwrap().iter().all(is_sound));
     }
-    let (today, pinned) = (sandbox.convert("trilm", "bitcos"), testdata("release/bitcos-v1.gguf"));
+    let today = sandbox.convert("trilm", "bitcos");
+    let pinned = testdata("release/bitcos-v1.gguf");
     assert!(Raw::read(sandbox.path(&today)).weights() == Raw::read(pinned).weights());
 }
 
 #[test]
 fn ten_times_the_usual_tensors_and_tokens_are_repacked() {
-    let (sandbox, mut raw) = (Sandbox::new(), Raw::default());
+    let sandbox = Sandbox::new();
+    let mut raw = Raw::default();
     raw.set("general.architecture", text("wide"));
     let tokens = (0..1_300_000).flat_map(|id| text(&id.to_string()).split_off(4));
     raw.set("tokenizer.ggml.tokens", array(8, 1_300_000, &tokens.collect::<Vec<u8>>()));

@@ -158,7 +158,8 @@ fn what_the_settings_rule_out_is_refused_before_its_weights_are_fetched() {
 
 #[test]
 fn the_cache_serves_offline_and_when_the_hub_is_down() {
-    let (user, offline) = (User::with_model("catq"), [("HF_HUB_OFFLINE", "1")]);
+    let user = User::with_model("catq");
+    let offline = [("HF_HUB_OFFLINE", "1")];
     user.convert(SOURCE, &offline).refuses("HF_HUB_OFFLINE");
     user.convert(SOURCE, &[]).exits(0);
     user.downloads();

@@ -40,7 +40,8 @@ fn assert_near(value: &Value, expected: f64) {
 fn counts_equal_numpys_in_total_and_by_role_and_tensor() {
     let sandbox = Sandbox::new();
     for (model, options) in MODELS {
-        let (audit, expected) = (audit(&sandbox, &testdata(model), options), expected(model));
+        let audit = audit(&sandbox, &testdata(model), options);
+        let expected = expected(model);
         for key in ["negative_count", "zero_count", "positive_count"] {
             let sum =
                 |part| items(&audit[part]).iter().filter_map(|p| p[key].as_u64()).sum::<u64>();
@@ -55,10 +56,12 @@ fn counts_equal_numpys_in_total_and_by_role_and_tensor() {
 #[test]
 fn each_predicted_size_is_what_convert_writes_and_each_misfit_is_refused() {
     for (model, options) in MODELS {
-        let (sandbox, source) = (Sandbox::new(), testdata(model));
+        let sandbox = Sandbox::new();
+        let source = testdata(model);
         let predicted = audit(&sandbox, &source, options);
         for format in FORMATS {
-            let (predicted, file) = (&predicted["formats"][format], format!("{format}.gguf"));
+            let predicted = &predicted["formats"][format];
+            let file = format!("{format}.gguf");
             let run = sandbox
                 .run([&["convert", &source, "--format", format, "-o", &file], *options].concat());
             if predicted["fits"] == false {
@@ -78,7 +81,8 @@ fn each_predicted_size_is_what_convert_writes_and_each_misfit_is_refused() {
 
 #[test]
 fn the_measured_zstd_size_is_what_convert_writes() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bonsai"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bonsai");
     let measured = audit(&sandbox, &source, &["--measure-zstd"]);
     sandbox.run(["convert", &source, "--format", "q2_0", "--zstd", "-o", "q.gguf.zst"]).exits(0);
     let written = fs::metadata(sandbox.path("q.gguf.zst")).unwrap().len();
@@ -195,7 +199,8 @@ fn damaged_tensors_are_all_found_and_the_rest_is_still_counted() {
 fn a_file_type_that_the_tensors_do_not_bear_out_is_a_finding() {
     let sandbox = Sandbox::new();
     let file = sandbox.convert("llama3", "tq1_0");
-    let (mut bytes, key) = (fs::read(sandbox.path(&file)).unwrap(), b"general.file_type");
+    let mut bytes = fs::read(sandbox.path(&file)).unwrap();
+    let key = b"general.file_type";
     let value = bytes.windows(key.len()).position(|window| window == key).unwrap() + key.len() + 4;
     bytes[value] = 37; // TQ2_0
     fs::write(sandbox.path(&file), bytes).unwrap();
@@ -204,7 +209,8 @@ fn a_file_type_that_the_tensors_do_not_bear_out_is_a_finding() {
 
 #[test]
 fn a_dense_model_is_called_one_and_fails_the_gate_and_absmean_audits_its_packing() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bitcpm-master"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bitcpm-master");
     let dense = audit(&sandbox, &source, &[]);
     assert!(dense["verdict"].as_str().unwrap().contains("ordinary dense model"));
     assert_eq!((&dense["weight_count"], &dense["zero_density"]), (&json!(0), &Value::Null));

@@ -69,7 +69,8 @@ fn mpi_logits_are_bit_identical_on_two_three_and_four_ranks() {
 #[test]
 #[cfg_attr(not(feature = "mpi"), ignore = "needs Open MPI and --features mpi")]
 fn mpi_ranks_read_checkpoints_and_split_and_compressed_files() {
-    let (sandbox, source) = (Sandbox::new(), testdata("llama3"));
+    let sandbox = Sandbox::new();
+    let source = testdata("llama3");
     let convert = |more: &[&str]| {
         let report = sandbox.json([&["convert", &source], more].concat());
         report["outputs"][0]["path"].as_str().unwrap().to_owned()
@@ -88,7 +89,8 @@ fn mpi_ranks_read_checkpoints_and_split_and_compressed_files() {
 #[test]
 #[cfg_attr(not(feature = "mpi"), ignore = "needs Open MPI and --features mpi")]
 fn mpi_verify_perplexity_sampling_and_bench_work_with_one_voice() {
-    let (sandbox, source) = (Sandbox::new(), testdata("catq-moe"));
+    let sandbox = Sandbox::new();
+    let source = testdata("catq-moe");
     let file = sandbox.convert("catq-moe", "q2_0");
     fs::write(sandbox.path("text"), "And the king said unto the people.").unwrap();
     let commands: [&[&str]; 3] = [
@@ -113,7 +115,8 @@ fn mpi_verify_perplexity_sampling_and_bench_work_with_one_voice() {
 #[cfg_attr(not(feature = "mpi"), ignore = "needs Open MPI and --features mpi")]
 fn mpi_a_rank_with_another_file_or_option_ends_the_job_and_is_named() {
     let sandbox = Sandbox::new();
-    let (file, other) = (sandbox.convert("bitnet", "tq1_0"), sandbox.convert("llama3", "tq1_0"));
+    let file = sandbox.convert("bitnet", "tq1_0");
+    let other = sandbox.convert("llama3", "tq1_0");
     let mut bytes = fs::read(sandbox.path(&file)).unwrap();
     let middle = bytes.len() / 2;
     bytes[middle] ^= 1;
@@ -143,7 +146,8 @@ fn mpi_a_rank_with_another_file_or_option_ends_the_job_and_is_named() {
 #[cfg(unix)]
 #[cfg_attr(not(feature = "mpi"), ignore = "needs Open MPI and --features mpi")]
 fn mpi_a_killed_rank_ends_the_job_without_a_result() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bitnet"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bitnet");
     fs::write(sandbox.path("text"), "And the king said unto the people. ".repeat(100_000)).unwrap();
     let mut command = mpirun(&sandbox, "vader", "lo");
     command.args(["-n", "2", "sh", "-c", r#"echo $$ > pid$OMPI_COMM_WORLD_RANK; exec "$@""#, "sh"]);
@@ -192,7 +196,8 @@ fn namespaces_hold_ranks_that_talk_over_tcp() {
 
 #[test]
 fn a_launcher_that_this_build_cannot_join_starts_no_copies() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bitnet"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bitnet");
     let under_mpich = |arguments: &[&str]| {
         let mut command = sandbox.command(arguments);
         command.env("PMI_SIZE", "2").env("PMI_RANK", "0").env("OMPI_MCA_btl", "self");

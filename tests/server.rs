@@ -90,7 +90,8 @@ fn llama_cpp_server_with_a_key_is_told_it_from_the_environment() {
 #[test]
 #[ignore = "needs ik_llama.cpp, built with GGML_RPC, in TRITPACK_IK_LLAMA_CPP"]
 fn ik_server_passes_over_two_rpc_workers() {
-    let (sandbox, folder) = (Sandbox::new(), "TRITPACK_IK_LLAMA_CPP");
+    let sandbox = Sandbox::new();
+    let folder = "TRITPACK_IK_LLAMA_CPP";
     let file = sandbox.convert("bitnet", "iq2_bn");
     let workers = [0, 1].map(|_| Engine::start(folder, "rpc-server", &sandbox, &[]));
     let rpc = format!("{},{}", workers[0].address, workers[1].address);

@@ -127,7 +127,8 @@ impl Sandbox {
 
     /// Converts a stand-in to `<model>-<format>.gguf`, and returns that name.
     pub fn convert(&self, model: &str, format: &str) -> String {
-        let (source, file) = (testdata(model), format!("{model}-{format}.gguf"));
+        let source = testdata(model);
+        let file = format!("{model}-{format}.gguf");
         let options = MODELS.iter().find(|(name, _)| *name == model).unwrap().1;
         self.run([&["convert", &source, "--format", format, "-o", &file], options].concat())
             .exits(0);

@@ -80,13 +80,12 @@ fn every_model_passes_every_check_against_its_source() {
 
 #[test]
 fn one_flipped_bit_in_any_tensor_fails_with_or_without_the_source() {
-    let (sandbox, source, mut random) =
-        (Sandbox::new(), testdata("bitnet"), fastrand::Rng::with_seed(1));
+    let sandbox = Sandbox::new();
+    let source = testdata("bitnet");
+    let mut random = fastrand::Rng::with_seed(1);
     for file in ["bitcos", "tq1_0", "iq2_bn"].map(|format| sandbox.convert("bitnet", format)) {
-        let (bytes, gguf) = (
-            fs::read(sandbox.path(&file)).unwrap(),
-            Gguf::open(&sandbox.path(&file), &Default::default()).unwrap(),
-        );
+        let bytes = fs::read(sandbox.path(&file)).unwrap();
+        let gguf = Gguf::open(&sandbox.path(&file), &Default::default()).unwrap();
         // Tensors lie in the order of the directory, each padded to 32 bytes, up to the file's end.
         let mut end = bytes.len();
         for tensor in gguf.stored().iter().rev() {
@@ -173,7 +172,8 @@ fn another_row_order_or_one_other_weight_fails_and_names_the_tensor() {
 
 #[test]
 fn logits_are_compared_over_a_given_text_and_against_a_given_limit() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bonsai"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bonsai");
     let file = sandbox.convert("bonsai", "q2_0");
     fs::write(sandbox.path("text"), "And the king said unto the people. ".repeat(60)).unwrap();
     let verify = |more: &[&str]| {
@@ -188,7 +188,8 @@ fn logits_are_compared_over_a_given_text_and_against_a_given_limit() {
 
 #[test]
 fn changes_that_were_asked_for_are_reported_apart_and_do_not_fail() {
-    let (sandbox, source) = (Sandbox::new(), testdata("bonsai"));
+    let sandbox = Sandbox::new();
+    let source = testdata("bonsai");
     let convert = [
         "convert",
         &source,

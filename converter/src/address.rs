@@ -46,7 +46,8 @@ impl Address {
 
     fn from_page(page: &str) -> Option<Self> {
         let mut parts = page.split(['?', '#']).next()?.splitn(4, '/');
-        let (owner, name) = (parts.next()?, parts.next()?);
+        let owner = parts.next()?;
+        let name = parts.next()?;
         match (owner, parts.next().unwrap_or_default()) {
             ("datasets" | "spaces" | "collections", _) => None,
             (_, "tree" | "blob" | "resolve" | "raw" | "commit") => {
@@ -63,7 +64,8 @@ impl Address {
         });
         let parts: Vec<String> = parts.collect::<Option<_>>()?;
         let (revision, path) = parts.split_at_checked(if parts[0] == "refs" { 3 } else { 1 })?;
-        let (revision, path) = (revision.join("/"), path.join("/"));
+        let revision = revision.join("/");
+        let path = path.join("/");
         (is_word(owner)
             && is_word(name)
             && is_relative(&revision)

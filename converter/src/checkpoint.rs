@@ -119,11 +119,13 @@ fn drop_repeated_head(tensors: &mut Vec<(Tensor, Kind)>, progress: &Progress) ->
     let (Some(embedding), Some(place)) = (find(Role::Embedding), find(Role::Head)) else {
         return Ok(());
     };
-    let (embedding, head) = (&tensors[embedding].0, &tensors[place].0);
+    let embedding = &tensors[embedding].0;
+    let head = &tensors[place].0;
     if embedding.shape != head.shape {
         return Ok(());
     }
-    let (columns, mut values) = (head.shape.columns(), [Vec::new(), Vec::new()]);
+    let columns = head.shape.columns();
+    let mut values = [Vec::new(), Vec::new()];
     for rows in bands(0..head.shape.rows(), columns) {
         for (tensor, values) in [embedding, head].into_iter().zip(&mut values) {
             values.resize(rows.len() * columns, 0.0);

@@ -26,7 +26,8 @@ fn pointers(value: &Value, place: String, out: &mut Vec<String>) {
 fn any_odd_value_in_any_file_opens_or_is_refused() {
     let odd =
         json!([null, true, 0, 1, -1, 0.5, 4_294_967_295_u32, 1e300, "", "é/..", [], [[]], {}]);
-    let (progress, mut refused) = (Progress::default(), 0);
+    let progress = Progress::default();
+    let mut refused = 0;
     for (model, name) in [
         ("bitcpm", "config.json"),
         ("bonsai-mlx", "config.json"),
@@ -42,8 +43,8 @@ fn any_odd_value_in_any_file_opens_or_is_refused() {
             fs::write(folder.path().join(file.file_name()), fs::read(file.path()).unwrap())
                 .unwrap();
         }
-        let (location, path) =
-            (locate(folder.path(), &progress).unwrap(), folder.path().join(name));
+        let location = locate(folder.path(), &progress).unwrap();
+        let path = folder.path().join(name);
         let clean: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
         let mut places = Vec::new();
         pointers(&clean, String::new(), &mut places);

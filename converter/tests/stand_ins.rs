@@ -8,7 +8,8 @@ use tritpack_ternary::{Counts, Progress, Survey};
 #[test]
 fn every_stand_in_opens_with_the_trits_that_numpy_counted() {
     let testdata = Path::new(env!("CARGO_MANIFEST_DIR")).join("../testdata");
-    let (progress, mut opened) = (Progress::default(), 0);
+    let progress = Progress::default();
+    let mut opened = 0;
     for entry in testdata.read_dir().unwrap() {
         let folder = entry.unwrap().path();
         if !folder.join("config.json").exists() {

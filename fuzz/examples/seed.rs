@@ -49,8 +49,8 @@ fn files(model: &Model, format: Format, split_size: Option<u64>, zstd: bool) -> 
 
 fn seed_checkpoint(model: &str) {
     for file in testdata().join(model).read_dir().unwrap().flatten() {
-        let (name, bytes) =
-            (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
+        let name = file.file_name().into_string().unwrap();
+        let bytes = fs::read(file.path()).unwrap();
         let content = match name.rsplit_once('.').unwrap().1 {
             "safetensors" => {
                 &bytes[8..][..u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize]

@@ -19,7 +19,8 @@ fn convert(input: &[u8]) -> Option<()> {
     if !model.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') || name.contains(['/', '\\']) {
         return None;
     }
-    let (original, folder) = (testdata().join(model), tempfile::tempdir().unwrap());
+    let original = testdata().join(model);
+    let folder = tempfile::tempdir().unwrap();
     for file in original.read_dir().ok()?.flatten().filter(|file| file.file_name() != name) {
         fs::copy(file.path(), folder.path().join(file.file_name())).ok()?;
     }

@@ -15,7 +15,8 @@ libfuzzer_sys::fuzz_target!(init: single_threaded(), |input: &[u8]| {
 });
 
 fn repack(mut input: &[u8]) -> Option<()> {
-    let (folder, mut parts) = (tempfile::tempdir().unwrap(), Vec::new());
+    let folder = tempfile::tempdir().unwrap();
+    let mut parts = Vec::new();
     while let Some(end) = input.windows(NEXT_PART.len()).position(|bytes| bytes == NEXT_PART) {
         parts.push(&input[..end]);
         input = &input[end + NEXT_PART.len()..];

@@ -37,7 +37,8 @@ pub fn open_gguf(path: &Path) -> Result<Model> {
 
 /// Reads every trit, and lays the model out.
 pub fn plan(model: &Model, format: Format, options: &PlanOptions) -> Result<Plan> {
-    let (model, progress) = (model.in_gguf_order(), Progress::default());
+    let model = model.in_gguf_order();
+    let progress = Progress::default();
     let surveys = tritpack_packer::survey(&model, &progress).into_iter().map(Option::transpose);
     let plan =
         Plan::new(&model, &surveys.collect::<Result<Vec<_>>>()?, format, options, &progress)?;
@@ -48,7 +49,8 @@ pub fn plan(model: &Model, format: Format, options: &PlanOptions) -> Result<Plan
 /// Writes `plan` into `folder`, and gives its files.
 pub fn write(plan: &Plan, folder: &Path, zstd: bool) -> Result<Vec<PathBuf>> {
     let destination = Destination { path: folder.join("copy.gguf"), zstd, force: true };
-    let (parts, progress) = (destination.parts(plan), Progress::default());
+    let parts = destination.parts(plan);
+    let progress = Progress::default();
     tritpack_packer::publish(
         tritpack_packer::write(&[(plan, destination)], &progress)?,
         &progress,

@@ -56,7 +56,8 @@ fn in_trits(survey: &Survey, mut find: impl FnMut(Code, String)) {
         }
     }
     if snapped_groups > 0 {
-        let (groups, error) = (counted(snapped_groups, "group"), percent(snap_error.into(), 2));
+        let groups = counted(snapped_groups, "group");
+        let error = percent(snap_error.into(), 2);
         let what =
             format!("has {groups} whose magnitudes differ by up to {error} and count as one");
         find(Code::SnappedScales, what);

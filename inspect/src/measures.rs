@@ -54,10 +54,13 @@ pub(crate) fn per_weight(amount: u64, weights: u64) -> Option<f64> {
 impl Measures {
     /// The measures of ternary tensors, taken together.
     pub(crate) fn of<'a>(tensors: impl IntoIterator<Item = Surveyed<'a>>) -> Self {
-        let (mut counts, mut cost) = (Counts::default(), Cost::default());
-        let (mut scale_count, mut scale_grids) = (0, BTreeSet::new());
+        let mut counts = Counts::default();
+        let mut cost = Cost::default();
+        let mut scale_count = 0;
+        let mut scale_grids = BTreeSet::new();
         for (tensor, survey) in tensors {
-            let (shape, grid) = (&tensor.shape, survey.grid);
+            let shape = &tensor.shape;
+            let grid = survey.grid;
             counts += survey.counts;
             cost += tritpack_packer::stored_cost(tensor, survey);
             scale_count += shape.rows().div_ceil(grid.rows) as u64

@@ -30,7 +30,8 @@ impl Q8Matrix {
         let columns = tensor.shape.columns();
         let count = columns / 32;
         let take = |size: usize| loader.arena.take(rows.len().div_ceil(PANEL) * count * size);
-        let (mut blocks, mut scales) = (take(size_of::<Block>())?, take(size_of::<Scales>())?);
+        let mut blocks = take(size_of::<Block>())?;
+        let mut scales = take(size_of::<Scales>())?;
         tensor.for_bytes(rows.clone(), |band, bytes| {
             for (row, stored) in
                 (band.start - rows.start..).zip(bytes.as_chunks::<34>().0.chunks(count))

@@ -57,7 +57,8 @@ pub(crate) fn compress(
             emit(&bytes)?;
         }
     }
-    let (frames_size, mut serializer) = (table.size_comp(), table.into_serializer());
+    let frames_size = table.size_comp();
+    let mut serializer = table.into_serializer();
     let mut bytes = vec![0; serializer.encoded_len()];
     serializer.write_into(&mut bytes);
     emit(&bytes)?;

@@ -128,7 +128,8 @@ impl Reader<'_> {
     }
 
     fn take(&mut self, bytes: u64) -> Result<&[u8]> {
-        let (start, loaded) = (self.position, self.loaded.len());
+        let start = self.position;
+        let loaded = self.loaded.len();
         if bytes > (loaded - start) as u64 {
             let ahead = self.expect(bytes)?.next_multiple_of(64 << 10);
             self.afford(bytes)?;
@@ -152,7 +153,8 @@ impl Reader<'_> {
     }
 
     fn text(&mut self) -> Result<String> {
-        let (start, length) = (self.position, self.u64()?);
+        let start = self.position;
+        let length = self.u64()?;
         let text = str::from_utf8(self.take(length)?).map(str::to_owned);
         text.map_err(|_| invalid(format!("the text at byte {start} is not UTF-8")))
     }
@@ -191,7 +193,8 @@ impl Reader<'_> {
             return self.text().map(Value::String);
         }
         limits::NESTING.check(depth + 1)?;
-        let (element_type, length) = (self.value_type()?, self.u64()?);
+        let element_type = self.value_type()?;
+        let length = self.u64()?;
         self.values = self.values.saturating_add(length);
         limits::METADATA_VALUES.check(self.values)?;
         self.expect(length * element_type.size_in_bytes().unwrap_or(8) as u64)?;
@@ -204,7 +207,8 @@ impl Reader<'_> {
     }
 
     fn entry(&mut self) -> Result<Entry> {
-        let (name, rank) = (self.text()?, self.u32()? as usize);
+        let name = self.text()?;
+        let rank = self.u32()? as usize;
         if rank > MAX_DIMENSIONS {
             let message = format!("it has {rank} dimensions, but GGUF allows {MAX_DIMENSIONS}");
             return Err(invalid(message).in_tensor(&format!("{name:.100}")));

@@ -15,7 +15,8 @@ pyo3::import_exception!(tritpack._errors, RefusedError);
 pyo3::import_exception!(tritpack._errors, FaultError);
 
 pub fn exception(error: Error) -> PyErr {
-    let (hint, tensor) = (error.hint().to_owned(), error.tensor().map(str::to_owned));
+    let hint = error.hint().to_owned();
+    let tensor = error.tensor().map(str::to_owned);
     let details = (error.code(), error.to_string(), hint, tensor);
     match error.kind() {
         ErrorKind::Refused => RefusedError::new_err(details),

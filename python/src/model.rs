@@ -33,7 +33,8 @@ impl Weights {
     fn trits<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Flat<'py>> {
         let Trits { shape, trits, scales, group_rows, group_columns, .. } =
             interruptible(py, |progress| self.0.trits(name, &context(None, progress)))?;
-        let (trits, scales) = (PyArray1::from_vec(py, trits), PyArray1::from_vec(py, scales));
+        let trits = PyArray1::from_vec(py, trits);
+        let scales = PyArray1::from_vec(py, scales);
         Ok((trits, scales, shape, (group_rows, group_columns)))
     }
 }

@@ -210,8 +210,8 @@ fn plans(report: &Conversion) -> String {
 fn outputs(report: &Conversion) -> String {
     let header = ["file", "size", "zeros", "bits/weight", "runs on"].map(String::from);
     let rows = report.outputs.iter().map(|output| {
-        let (zeros, bits) =
-            (percent(output.zero_density), format!("{:.4}", output.bits_per_weight));
+        let zeros = percent(output.zero_density);
+        let bits = format!("{:.4}", output.bits_per_weight);
         [file(output), size(output.bytes), zeros, bits, runs_on(&report.source, &output.engines)]
     });
     let files = table([header].into_iter().chain(rows).map(Vec::from), 1..4);

@@ -117,8 +117,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     if let Some(threads) = cli.threads {
         context = context.threads(threads);
     }
-    let (console, name) =
-        (Console::new(cli.json, cli.quiet || launch::rank() > 0), cli.command.shared_name());
+    let console = Console::new(cli.json, cli.quiet || launch::rank() > 0);
+    let name = cli.command.shared_name();
     let outcome = console.watch(&progress, || {
         context.ranks = launch::join(name)?;
         launch::greet(&context.ranks, name)?;

@@ -29,8 +29,8 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self, context: &Context) -> Result<Outcome> {
-        let (text, source) =
-            (read_text(&self.text)?, Source::new(self.source).absmean(self.absmean));
+        let text = read_text(&self.text)?;
+        let source = Source::new(self.source).absmean(self.absmean);
         let mut decoder = Decoder::load(&source, &self.decoding.options(), context)?;
         let score = decoder.perplexity(&text, self.context)?;
         let line = format!(

@@ -234,7 +234,8 @@ impl ConvertOptions {
                 Err(Error::usage("no format is given", "name one, such as bitcos"))
             }
             Target::Formats(formats) if formats.len() > 1 && self.output_is_file() => {
-                let (count, output) = (formats.len(), self.output.display());
+                let count = formats.len();
+                let output = self.output.display();
                 let message = format!("{count} formats cannot go into the one file `{output}`");
                 Err(Error::usage(message, "give -o a folder"))
             }

@@ -68,7 +68,8 @@ pub struct Detected {
 
 impl Detected {
     pub(super) fn new(model: &Model, surveys: &[Option<Survey>]) -> Self {
-        let (mut counts, mut scale_grids) = (Counts::default(), BTreeMap::new());
+        let mut counts = Counts::default();
+        let mut scale_grids = BTreeMap::new();
         for (tensor, survey) in model.tensors.iter().zip(surveys) {
             let Some(survey) = survey else { continue };
             counts += survey.counts;

@@ -89,7 +89,8 @@ impl Masters {
     /// The sum of the magnitudes of some weights, which must be finite.
     fn magnitude_sum(&self, bytes: &[u8]) -> Result<f64> {
         self.float.check_finite(bytes)?;
-        let (halves, singles) = (bytes.as_chunks::<2>().0, bytes.as_chunks::<4>().0);
+        let halves = bytes.as_chunks::<2>().0;
+        let singles = bytes.as_chunks::<4>().0;
         Ok(match self.float {
             // An F16's bits at the top of an f64's are its value over 2^1008, subnormals included.
             Float::F16 => {
@@ -110,7 +111,9 @@ impl Masters {
         let is_zero = |magnitude| magnitude == 0 || stretch(float.value(magnitude)) <= 0.5;
         // The limit is seldom more than a step from `near`, so the search gallops away from there.
         let start = float.bits(near).min(float.infinity() - 1);
-        let (mut zero, mut above, mut step) = (start, start + 1, 1);
+        let mut zero = start;
+        let mut above = start + 1;
+        let mut step = 1;
         while !is_zero(zero) {
             (zero, above, step) = (zero.saturating_sub(step), zero, 2 * step);
         }
@@ -169,9 +172,11 @@ struct Averaged {
 
 impl Averaged {
     fn matrix_mean(&self, row: usize) -> Result<f32> {
-        let (height, width) = (self.masters.shape.matrix_rows(), self.masters.shape.columns());
+        let height = self.masters.shape.matrix_rows();
+        let width = self.masters.shape.columns();
         let mean = self.means[row / height].get_or_init(|| {
-            let (first, mut sum) = (row / height * height, 0.0);
+            let first = row / height * height;
+            let mut sum = 0.0;
             self.masters.for_rows(first..first + height, |_, bytes| {
                 self.masters.magnitude_sum(bytes).map(|row_sum| sum += row_sum)
             })?;
@@ -258,7 +263,8 @@ mod tests {
     fn sums_and_limits_on_the_bits_equal_those_on_the_values() {
         let mut random = fastrand::Rng::with_seed(1);
         for float in [Float::F16, Float::Bf16, Float::F32].repeat(20) {
-            let (size, mut bytes) = (2_f32.powi(random.i32(-22..10)), Vec::new());
+            let size = 2_f32.powi(random.i32(-22..10));
+            let mut bytes = Vec::new();
             let mut values: Vec<f32> = (0..3001).map(|_| size * (random.f32() - 0.5)).collect();
             float.encode(&values, &mut bytes);
             float.decode(&bytes, &mut values);

@@ -108,11 +108,13 @@ impl Band {
     ///
     /// Weights count by value: a zero scale makes zeros, and a negative one turns its trits over.
     pub fn close_row(&mut self, width: usize, scales: &[f32]) -> Result<()> {
-        let (row, row_start) = (self.open_range(), self.ends.last().copied().unwrap_or(0));
+        let row = self.open_range();
+        let row_start = self.ends.last().copied().unwrap_or(0);
         let row = &mut self.trits[row];
         let mut start = 0;
         for equal in scales.chunk_by(|a, b| a == b) {
-            let (scale, end) = (equal[0], self.columns.min(start + equal.len() * width));
+            let scale = equal[0];
+            let end = self.columns.min(start + equal.len() * width);
             let trits = &mut row[start..end];
             if !scale.is_finite() {
                 return Err(Error::damaged(Code::NonFinite, format!("a scale is {scale}")));
@@ -123,7 +125,8 @@ impl Band {
                 trits.iter_mut().for_each(|trit| *trit = -*trit);
             }
             if let Some(span) = non_zero_span(trits) {
-                let (first, last) = ((start + span.start) as u32, (start + span.end - 1) as u32);
+                let first = (start + span.start) as u32;
+                let last = (start + span.end - 1) as u32;
                 match self.runs[row_start..].last_mut() {
                     Some(run) if run.scale == scale.abs() => run.last = last,
                     _ => self.runs.push(Run { first, last, scale: scale.abs() }),
@@ -161,8 +164,10 @@ impl Band {
         scales.resize(self.columns.div_ceil(width), 0.0);
         let trits = self.row(row);
         for run in self.runs(row) {
-            let (first, last) = (run.first / width as u32, run.last / width as u32);
-            let (first, last) = (first as usize, last as usize);
+            let first = run.first / width as u32;
+            let last = run.last / width as u32;
+            let first = first as usize;
+            let last = last as usize;
             if scales[first] != 0.0 {
                 return Err(Self::changed());
             }
@@ -250,7 +255,8 @@ mod tests {
 
     #[test]
     fn an_empty_group_has_no_scale_and_a_mixed_one_is_an_error() {
-        let (band, mut scales) = (band(&[1, 0, 0, 0, 1, 0, 0, 1], 6, &[0.5, 2.0]), Vec::new());
+        let band = band(&[1, 0, 0, 0, 1, 0, 0, 1], 6, &[0.5, 2.0]);
+        let mut scales = Vec::new();
         band.group_scales(0, 2, &mut scales).unwrap();
         assert_eq!(scales, [0.5, 0.0, 0.5, 2.0]);
         assert_eq!(band.group_scales(0, 4, &mut scales).unwrap_err().code(), "source_changed");

@@ -119,7 +119,8 @@ fn map<const N: usize>(bytes: &[u8], out: &mut [f32], value: impl Fn([u8; N]) ->
 /// `f16::to_f32` without a branch, so that loops over it vectorize.
 #[inline(always)]
 pub(crate) fn widen_f16(bits: u16) -> f32 {
-    let (sign, magnitude) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
+    let sign = u32::from(bits & 0x8000) << 16;
+    let magnitude = u32::from(bits & 0x7fff);
     let value = match magnitude {
         0..0x400 => (magnitude as f32 / 16_777_216.0).to_bits(),
         0x400..0x7c00 => (magnitude << 13) + (112 << 23),

@@ -29,9 +29,12 @@ pub fn try_recover(tensor: &Tensor, bytes: &Extent, evidence: Evidence) -> Resul
     let Some(float) = tensor.encoding().and_then(|encoding| encoding.float()) else {
         return Ok(None);
     };
-    let (rows, columns) = (tensor.shape.rows(), tensor.shape.columns());
+    let rows = tensor.shape.rows();
+    let columns = tensor.shape.columns();
     let recovered = Recovered { bytes: bytes.clone(), float };
-    let (mut band, mut seen, mut step) = (Band::new(columns), 0, 1);
+    let mut band = Band::new(columns);
+    let mut seen = 0;
+    let mut step = 1;
     let mut first = 0;
     while first < rows && (evidence == Evidence::Whole || seen < 256) {
         band.clear();
@@ -84,7 +87,8 @@ macro_rules! bits {
         impl Bits for [u8; $bytes] {
             #[inline(always)]
             fn magnitudes(values: &[Self]) -> (u32, u32) {
-                let (mut below_min, mut max) = (<$unsigned>::MAX, 0);
+                let mut below_min = <$unsigned>::MAX;
+                let mut max = 0;
                 for &value in values {
                     let magnitude = <$unsigned>::from_le_bytes(value) & <$signed>::MAX as $unsigned;
                     // Zero wraps round to the top, where the minimum ignores it.
@@ -169,7 +173,8 @@ impl Search {
             let commonest = sorted.chunk_by(|a, b| a == b).max_by_key(|equal| equal.len());
             let scale = commonest.map_or(0.0, |equal| self.float.value(equal[0]));
             let (min, max) = B::magnitudes(group);
-            let (min, max) = (self.float.value(min), self.float.value(max));
+            let min = self.float.value(min);
+            let max = self.float.value(max);
             if min != max {
                 let error = (max - scale).max(scale - min) / scale;
                 if error > SNAP_TOLERANCE {
@@ -199,7 +204,8 @@ mod tests {
     fn recovered(columns: usize, values: &[f32]) -> Option<Tensor> {
         let mut bytes = Vec::new();
         Float::F16.encode(values, &mut bytes);
-        let (bytes, shape) = (Extent::whole(bytes), Shape::of(&[values.len() / columns, columns]));
+        let bytes = Extent::whole(bytes);
+        let shape = Shape::of(&[values.len() / columns, columns]);
         let tensor = Tensor::dense("w", shape.unwrap(), Float::F16.encoding(), bytes.clone());
         try_recover(&tensor, &bytes, Evidence::Whole).unwrap()
     }

@@ -117,7 +117,8 @@ impl Extent {
     /// Lends the bytes in `range` to `work`, in a buffer that the thread reuses.
     pub fn with<R>(&self, range: Range<u64>, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
         thread_local!(static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
-        let (mut buffer, size) = (SPARE.take(), (range.end - range.start) as usize);
+        let mut buffer = SPARE.take();
+        let size = (range.end - range.start) as usize;
         if buffer.len() < size {
             buffer.resize(size, 0);
         }

@@ -27,12 +27,14 @@ impl Counts {
         let (whole, rest) = bytemuck::cast_slice::<_, u8>(trits).as_chunks::<8>();
         let mut last = [0; 8];
         last[..rest.len()].copy_from_slice(rest);
-        let (mut present, mut negative) = (0, 0);
+        let mut present = 0;
+        let mut negative = 0;
         simd::dispatch(
             #[inline(always)]
             || {
                 for words in whole.chunks(224).chain([&[last][..]]) {
-                    let (mut odd, mut below) = (0_u64, 0_u64);
+                    let mut odd = 0_u64;
+                    let mut below = 0_u64;
                     for word in words.iter().map(|&bytes| u64::from_le_bytes(bytes)) {
                         odd = odd.wrapping_add(word & LOW_BITS);
                         below = below.wrapping_add(word >> 1 & LOW_BITS);

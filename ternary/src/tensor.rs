@@ -192,7 +192,8 @@ impl Tensor {
         shape: Shape,
         rows: impl TritRows + 'static,
     ) -> Self {
-        let (data, cost) = (Data::Ternary(Arc::new(rows)), Cost::symbols(shape.weights()));
+        let data = Data::Ternary(Arc::new(rows));
+        let cost = Cost::symbols(shape.weights());
         Self { name: name.into(), shape, data, stored_as: "I8", cost }
     }
 

@@ -234,7 +234,8 @@ fn magnitudes(band: &Band, row: usize, width: usize) -> Vec<Magnitudes> {
 /// which gives the least squared error that leaves the trits as they are.
 pub fn merge_scales(tensor: &Tensor, span: Span, progress: &Progress) -> Result<Tensor> {
     let Data::Ternary(rows) = &tensor.data else { return Ok(tensor.clone()) };
-    let (rows, columns) = (rows.clone(), tensor.shape.columns());
+    let rows = rows.clone();
+    let columns = tensor.shape.columns();
     let mean = |(sum, count): Magnitudes| (sum / count.max(1) as f64) as f32;
     let merged: Arc<dyn TritRows> = match span {
         Span::Columns(width) => {
@@ -291,8 +292,11 @@ fn sum_of_squares(values: &[f32]) -> f64 {
 
 /// The root mean square of the change from `before` to `after`, relative to that of `before`.
 pub fn relative_error(before: &Tensor, after: &Tensor, progress: &Progress) -> Result<f64> {
-    let (columns, mut change, mut size) = (before.shape.columns(), 0.0, 0.0);
-    let (mut old, mut new) = (Vec::new(), Vec::new());
+    let columns = before.shape.columns();
+    let mut change = 0.0;
+    let mut size = 0.0;
+    let mut old = Vec::new();
+    let mut new = Vec::new();
     for rows in crate::bands(0..before.shape.rows(), columns) {
         old.resize(rows.len() * columns, 0.0);
         new.resize(old.len(), 0.0);

@@ -91,7 +91,8 @@ fn the_config_alone_says_whether_weight_scale_divides_or_multiplies() {
         });
         checkpoint.0.logits(FOLDER, &[])
     };
-    let (sixteen, sixteenth) = (0x4180, 0x3d80);
+    let sixteen = 0x4180;
+    let sixteenth = 0x3d80;
     let multiplied =
         logits(json!({ "quant_method": "bitnet", "linear_class": "autobitlinear" }), sixteenth);
     assert_eq!(multiplied, logits(json!({ "quant_method": "bitnet" }), sixteen));

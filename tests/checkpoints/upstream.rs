@@ -78,7 +78,8 @@ fn python_what_save_pretrained_writes_computes_what_transformers_does() {
 #[test]
 #[ignore = "needs the Hub, and TRITPACK_PYTHON with transformers"]
 fn online_a_real_model_gives_transformers_greedy_answer() {
-    let (sandbox, question) = (Sandbox::new(), "What is the capital of France?");
+    let sandbox = Sandbox::new();
+    let question = "What is the capital of France?";
     let source = format!("hf:{REPOSITORY}");
     let ours = sandbox.json(["run", &source, "--chat", "-p", question, "-n", "32"]);
     let theirs = oracle(&sandbox, &["answer", REPOSITORY, question]);
@@ -89,7 +90,8 @@ fn online_a_real_model_gives_transformers_greedy_answer() {
 #[test]
 #[ignore = "needs the Hub, and TRITPACK_PYTHON with transformers and gguf"]
 fn online_a_real_model_converts_only_under_absmean_and_then_to_numpy_s_trits() {
-    let (sandbox, source) = (Sandbox::new(), format!("hf:{REPOSITORY}"));
+    let sandbox = Sandbox::new();
+    let source = format!("hf:{REPOSITORY}");
     let convert = |options: &[&str]| sandbox.run([&["convert", &source], options].concat());
     convert(&[]).refuses("not ternary").says("--absmean");
     convert(&["--absmean", "--format", "tq1_0"]).refuses("576").says("BITCOS");

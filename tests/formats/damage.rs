@@ -40,7 +40,8 @@ fn tiny(sandbox: &Sandbox, name: &str) -> Vec<u8> {
 #[test]
 fn a_file_cut_at_any_byte_does_not_open() {
     let sandbox = Sandbox::new();
-    let (plain, compressed) = (tiny(&sandbox, "tiny.gguf"), tiny(&sandbox, "tiny.gguf.zst"));
+    let plain = tiny(&sandbox, "tiny.gguf");
+    let compressed = tiny(&sandbox, "tiny.gguf.zst");
     let path = sandbox.path("cut.gguf");
     for file in [plain, compressed] {
         for length in 0..file.len() {
@@ -57,7 +58,8 @@ fn a_file_cut_at_any_byte_does_not_open() {
 #[test]
 fn no_changed_byte_panics_or_passes_for_a_fault() {
     let sandbox = Sandbox::new();
-    let (source, context) = (Source::new(sandbox.path("changed.gguf")), Context::default());
+    let source = Source::new(sandbox.path("changed.gguf"));
+    let context = Context::default();
     let options = ConvertOptions::default().dry_run(true);
     for file in [tiny(&sandbox, "tiny.gguf"), tiny(&sandbox, "tiny.gguf.zst")] {
         for (place, change) in (0..file.len()).flat_map(|place| [(place, 0x01), (place, 0xff)]) {

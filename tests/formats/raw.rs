@@ -50,7 +50,8 @@ fn skip(rest: &mut &[u8], kind: u64) {
     match kind {
         8 => _ = string(rest),
         9 => {
-            let (element, length) = (integer(rest, 4), integer(rest, 8));
+            let element = integer(rest, 4);
+            let length = integer(rest, 8);
             (0..length).for_each(|_| skip(rest, element));
         }
         _ => _ = integer(rest, [1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8][kind as usize]),
@@ -60,10 +61,13 @@ fn skip(rest: &mut &[u8], kind: u64) {
 impl Raw {
     pub fn read(path: impl AsRef<Path>) -> Self {
         let file = std::fs::read(path).unwrap();
-        let (mut raw, rest) = (Self::default(), &mut &file[8..]);
-        let (tensors, keys) = (integer(rest, 8), integer(rest, 8));
+        let mut raw = Self::default();
+        let rest = &mut &file[8..];
+        let tensors = integer(rest, 8);
+        let keys = integer(rest, 8);
         for _ in 0..keys {
-            let (key, value) = (string(rest), *rest);
+            let key = string(rest);
+            let value = *rest;
             let kind = integer(rest, 4);
             skip(rest, kind);
             raw.keys.push((key, value[..value.len() - rest.len()].to_vec()));
@@ -93,7 +97,8 @@ impl Raw {
 
     pub fn write(&self, path: impl AsRef<Path>) {
         let pad = |bytes: &mut Vec<u8>| bytes.resize(bytes.len().next_multiple_of(32), 0);
-        let (mut file, mut data) = (b"GGUF\x03\0\0\0".to_vec(), Vec::new());
+        let mut file = b"GGUF\x03\0\0\0".to_vec();
+        let mut data = Vec::new();
         file.extend(
             [self.tensors.len(), self.keys.len()].map(|n| (n as u64).to_le_bytes()).concat(),
         );
@@ -130,7 +135,8 @@ impl Raw {
     }
 
     pub fn add(&mut self, name: &str, dimensions: &[u64], type_id: u32, data: Vec<u8>) {
-        let (name, dimensions) = (name.into(), dimensions.to_vec());
+        let name = name.into();
+        let dimensions = dimensions.to_vec();
         self.tensors.push(RawTensor { name, dimensions, type_id, data, shift: 0 });
     }
 

@@ -48,7 +48,8 @@ pub fn write_checkpoint<'a>(
     let views = tensors.iter().map(|(name, weights)| {
         (name, TensorView::new(Dtype::F32, weights.shape.clone(), &weights.bytes).unwrap())
     });
-    let (folder, config) = (sandbox.path(name), r#"{"architectures": ["OddForCausalLM"]}"#);
+    let folder = sandbox.path(name);
+    let config = r#"{"architectures": ["OddForCausalLM"]}"#;
     fs::create_dir(&folder).unwrap();
     fs::write(folder.join("config.json"), config).unwrap();
     safetensors::serialize_to_file(views, None, &folder.join("model.safetensors")).unwrap();
@@ -65,8 +66,9 @@ pub fn write_hostile(sandbox: &Sandbox) -> &'static str {
 /// A mixture of experts with as many tensors as Maple's 24 layers of 256.
 pub fn write_experts(sandbox: &Sandbox) -> &'static str {
     let tensors = (0..24 * 256 * 3).map(|index| {
-        let (layer, expert, role) =
-            (index / 768, index / 3 % 256, ["gate", "up", "down"][index % 3]);
+        let layer = index / 768;
+        let expert = index / 3 % 256;
+        let role = ["gate", "up", "down"][index % 3];
         let name = format!("model.layers.{layer}.mlp.experts.{expert}.{role}_proj.weight");
         (name, ternary(0.3 + index as f64 / 1e5))
     });

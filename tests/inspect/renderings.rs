@@ -22,7 +22,8 @@ fn the_summary_fits_one_screen_of_100_columns() {
 
 #[test]
 fn csv_has_a_row_for_each_model_or_for_each_tensor() {
-    let (sandbox, sources) = (Sandbox::new(), [testdata("bitnet"), testdata("bonsai")]);
+    let sandbox = Sandbox::new();
+    let sources = [testdata("bitnet"), testdata("bonsai")];
     let models =
         records(&sandbox.run(["inspect", &sources[0], &sources[1], "--csv"]).exits(0).stdout);
     assert_eq!(models.len(), 2);
@@ -67,7 +68,8 @@ fn hostile_names_stay_text_in_every_rendering() {
 #[test]
 fn the_page_replaces_an_older_page_but_never_a_model() {
     let sandbox = Sandbox::new();
-    let (file, source) = (sandbox.convert("trilm", "bitcos"), testdata("catq"));
+    let file = sandbox.convert("trilm", "bitcos");
+    let source = testdata("catq");
     sandbox.run(["inspect", "--html", &file, &source]).refuses("is not an .html file");
     sandbox.run(["inspect", &source, "--html", "nowhere/report.html"]).refuses("nowhere");
     for source in [&source, &file] {

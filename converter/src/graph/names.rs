@@ -125,7 +125,8 @@ pub(crate) fn unfuse_experts(tensors: &mut BTreeMap<String, Stored>) -> Result<(
         matches!(stored.element, Element::Plain(_)) && !parts_of(name).is_empty()
     };
     for (name, fused) in tensors.extract_if(.., is_fused).collect::<Vec<_>>() {
-        let (parts, module) = (parts_of(&name), name.rsplit_once('.').unwrap_or_default().0);
+        let parts = parts_of(&name);
+        let module = name.rsplit_once('.').unwrap_or_default().0;
         let (experts, rows, columns) = match *fused.shape.dimensions() {
             [experts, rows, columns] if rows.is_multiple_of(parts.len()) => {
                 (experts, rows, columns)
@@ -134,10 +135,11 @@ pub(crate) fn unfuse_experts(tensors: &mut BTreeMap<String, Stored>) -> Result<(
         };
         let count = experts * parts.len();
         limits::TENSORS.check((tensors.len() + count) as u64)?;
-        let (shape, size) =
-            (Shape::of(&[rows / parts.len(), columns])?, fused.bytes.size() / count as u64);
+        let shape = Shape::of(&[rows / parts.len(), columns])?;
+        let size = fused.bytes.size() / count as u64;
         for index in 0..count {
-            let (expert, part) = (index / parts.len(), parts[index % parts.len()]);
+            let expert = index / parts.len();
+            let part = parts[index % parts.len()];
             let bytes = fused.bytes.slice(index as u64 * size, size)?;
             let matrix = Stored { element: fused.element, shape: shape.clone(), bytes };
             if tensors.insert(format!("{module}.{expert}.{part}.weight"), matrix).is_some() {

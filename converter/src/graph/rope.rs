@@ -72,7 +72,9 @@ impl Rope<'_> {
         let keys = ["factor", "low_freq_factor", "high_freq_factor"];
         self.only(&keys)?;
         let [factor, low, high] = keys.map(|key| self.settings.at(key).require::<f64>());
-        let (factor, low, high) = (factor?, low?, high?);
+        let factor = factor?;
+        let low = low?;
+        let high = high?;
         let pairs = self.model.head_size / 2;
         let divisors = (0..pairs).map(|pair| {
             let wavelength = TAU * f64::from(self.model.rope.base).powf(pair as f64 / pairs as f64);

@@ -88,7 +88,8 @@ impl Affine {
 impl TritRows for Affine {
     fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
         self.for_rows(rows, |row, codes, scales, biases| {
-            let (trits, mut blemishes) = (band.open_row(), Blemishes::default());
+            let trits = band.open_row();
+            let mut blemishes = Blemishes::default();
             let has_code_three = unpack(codes, trits);
             for ((trits, scale), &bias) in
                 trits.chunks_mut(self.group).zip(&mut *scales).zip(biases)

@@ -117,7 +117,8 @@ impl Reader<'_> {
 
     fn floats(&self, name: &str, stored: &Stored) -> Result<(Tensor, Kind)> {
         let tensor = stored.plain(name)?;
-        let (role, bytes) = (tensor.role(), &stored.bytes);
+        let role = tensor.role();
+        let bytes = &stored.bytes;
         // In a mask, or in a narrow matrix of unknown use, equal magnitudes would prove nothing.
         let is_matrix =
             name.ends_with(".weight") && stored.shape.rows() > 1 && stored.shape.columns() >= 32;

@@ -84,7 +84,8 @@ mod tests {
     use crate::container::Element;
 
     fn packed(bytes: &[u8]) -> Tensor {
-        let (shape, bytes) = (Shape::of(&[2, 2]).unwrap(), Extent::whole(bytes.to_vec()));
+        let shape = Shape::of(&[2, 2]).unwrap();
+        let bytes = Extent::whole(bytes.to_vec());
         tensor("w", &Stored { element: Element::U8, shape, bytes }, Ok(1.0)).unwrap()
     }
 

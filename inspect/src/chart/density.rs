@@ -68,7 +68,8 @@ pub(crate) fn density(inspection: &Inspection) -> String {
         let crossing = format!("z = {}", percent(CROSSING, 1));
         canvas.draw_text(&crossing, &label(GREY, HPos::Right), (x - 6, y + 16))?;
 
-        let (ring, dot) = (INK.mix(0.55).stroke_width(1), RED.filled());
+        let ring = INK.mix(0.55).stroke_width(1);
+        let dot = RED.filled();
         chart.draw_series(published_densities().map(|z| Circle::new(on_line(z), 5, ring)))?;
         chart.draw_series(models.iter().map(|&(z, _)| Circle::new(on_line(z), 4, dot)))?;
         let left = chart.backend_coord(&on_line(low)).0 + 14;
@@ -81,7 +82,8 @@ pub(crate) fn density(inspection: &Inspection) -> String {
         // Models crowd together on the line, so their names stand in a column above it, in the
         // same order, where the leaders do not cross.
         let (right, plateau) = chart.backend_coord(&(high, FIVE_TRIT_BITS));
-        let (named, x) = (if models.len() <= MAX_NAMES { &models[..] } else { &[] }, right - 175);
+        let named = if models.len() <= MAX_NAMES { &models[..] } else { &[] };
+        let x = right - 175;
         let ceiling = chart.backend_coord(&(high, TWO_BIT_BITS)).1;
         let step = ((plateau - ceiling - 20) / named.len().max(1) as i32).min(18);
         for (&(z, name), above) in named.iter().rev().zip(0..) {

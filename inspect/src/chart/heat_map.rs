@@ -22,7 +22,8 @@ pub(crate) fn heat_map(audit: &Audit) -> Option<String> {
     let cells = cells(audit);
     let roles: Vec<&str> = audit.roles.iter().map(|role| role.role).collect();
     let roles: Vec<&str> = roles.into_iter().filter(|role| cells.contains_key(role)).collect();
-    let (layers, width) = (&audit.layers, HALF_PAGE as i32 - LEFT - 4);
+    let layers = &audit.layers;
+    let width = HALF_PAGE as i32 - LEFT - 4;
     let row_height = (190 / roles.len().max(1) as i32).clamp(18, 38);
     let bottom = row_height * roles.len() as i32 + 4;
     let edge = |column: usize| LEFT + (width as usize * column / layers.len()) as i32;
@@ -34,8 +35,9 @@ pub(crate) fn heat_map(audit: &Audit) -> Option<String> {
             canvas.draw_text(role, &label(INK, HPos::Right), (LEFT - 6, middle))?;
             for (column, layer) in layers.iter().enumerate() {
                 let Some(&(zeros, weights)) = cells[role].get(&layer.layer) else { continue };
-                let (z, left, right) =
-                    (zeros as f64 / weights as f64, edge(column), edge(column + 1));
+                let z = zeros as f64 / weights as f64;
+                let left = edge(column);
+                let right = edge(column + 1);
                 let corners =
                     [(left, top), (right - i32::from(cell_width > 6), top + row_height - 1)];
                 canvas.draw(&Rectangle::new(corners, colour(z).filled()))?;

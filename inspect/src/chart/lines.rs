@@ -48,7 +48,8 @@ pub fn line_chart(
             .y_desc(printable(y_label))
             .draw()?;
         for ((name, points), index) in series.iter().zip(0..) {
-            let (points, colour) = (finite(points), COLOURS[index as usize % COLOURS.len()]);
+            let points = finite(points);
+            let colour = COLOURS[index as usize % COLOURS.len()];
             // Hollow markers tell a second round of the colours from the first.
             let marker = ShapeStyle { filled: index < COLOURS.len() as i32, ..colour.into() };
             chart.draw_series(LineSeries::new(points.clone(), colour.stroke_width(2)))?;

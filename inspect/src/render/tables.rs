@@ -34,7 +34,8 @@ impl Table {
     /// show is left out.
     fn of<T>(items: impl IntoIterator<Item = T>, row: impl Fn(T) -> Row) -> Self {
         let rows: Vec<Row> = items.into_iter().map(row).collect();
-        let (mut columns, mut shown) = (Vec::new(), Vec::new());
+        let mut columns = Vec::new();
+        let mut shown = Vec::new();
         for (index, &(title, _)) in rows.first().into_iter().flatten().enumerate() {
             let cells = || rows.iter().map(|row| &row[index].1);
             shown.push(cells().any(|cell| !cell.text.is_empty()));

@@ -103,7 +103,8 @@ impl DenseMatrix {
         };
         let (encoding, kernels) =
             KERNELS.into_iter().find(|&(encoding, _)| is_common(encoding)).unwrap_or(KERNELS[0]);
-        let (columns, row_bytes) = (stack.columns(), row_bytes(encoding, stack.columns()));
+        let columns = stack.columns();
+        let row_bytes = row_bytes(encoding, stack.columns());
         let stretches = stack.map_stretches(|rows, shares| {
             let mut bytes = vec![0; rows * row_bytes];
             for share in shares {
@@ -146,7 +147,8 @@ impl DenseMatrix {
             true => (self.kernels[0], jobs),
             false => (self.kernels[1], jobs.div_ceil(4)),
         };
-        let (experts, jobs_per_row) = (routes.experts, input.jobs_per_row);
+        let experts = routes.experts;
+        let jobs_per_row = input.jobs_per_row;
         let argument = abi::DenseProduct {
             w: self.abi,
             out,

@@ -164,11 +164,13 @@ impl Gpu {
 
     /// Refuses `what` if it needs more than is free, before any time is spent on it.
     pub fn require(&self, what: impl std::fmt::Display, bytes: u64) -> Result<()> {
-        let (name, free) = (&self.card().name, self.free_bytes()?);
+        let name = &self.card().name;
+        let free = self.free_bytes()?;
         if bytes <= free {
             return Ok(());
         }
-        let (needed, free) = (ByteSize(bytes).display().si(), ByteSize(free).display().si());
+        let needed = ByteSize(bytes).display().si();
+        let free = ByteSize(free).display().si();
         Err(out_of_memory(format!(
             "{what} does not fit: it needs {needed}, and the {name} has {free} free"
         )))

@@ -26,14 +26,16 @@ pub struct Operands<'a> {
 impl<'a> Operands<'a> {
     /// Uploads `activations`, each with a scale of one.
     pub fn new(gpu: &Gpu, matrix: &'a Matrix, activations: &[i8]) -> Result<Self> {
-        let (ternary, tokens) = (matrix.ternary(), activations.len() / matrix.columns);
+        let ternary = matrix.ternary();
+        let tokens = activations.len() / matrix.columns;
         let mut codes = vec![0; tokens * ternary.cuts.slots];
         for (row, slots) in
             activations.chunks(matrix.columns).zip(codes.chunks_mut(ternary.cuts.slots))
         {
             ternary.cuts.spread(row, slots);
         }
-        let (mut space, mut out) = (Workspace::new(gpu, Activations::Token, 0.0), gpu.buffer());
+        let mut space = Workspace::new(gpu, Activations::Token, 0.0);
+        let mut out = gpu.buffer();
         space.codes.write(&codes)?;
         space.group_scales.write(&vec![1.0; tokens * ternary.groups_per_row()])?;
         space.token_scales.write(&vec![1.0; tokens])?;

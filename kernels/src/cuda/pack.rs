@@ -31,7 +31,9 @@ impl Cuts {
         let padded =
             !columns.is_multiple_of(4) || widths.iter().any(|width| !width.is_multiple_of(GROUP));
         let segment = if padded { STEP } else { GROUP };
-        let (mut runs, mut segments, mut start) = (Vec::new(), Vec::new(), 0);
+        let mut runs = Vec::new();
+        let mut segments = Vec::new();
+        let mut start = 0;
         while start < columns {
             let ends =
                 widths.iter().chain(&[GROUP]).map(|&width| (start + 1).next_multiple_of(width));
@@ -102,8 +104,8 @@ pub(super) fn pack(
     let (mut trits, mut scales) = (vec![0; rows * cuts.slots], vec![0.0; rows * segments]);
     for share in shares {
         let (tensor, survey) = share.part;
-        let (width, mut groups) =
-            (survey.expect("ternary tensors are surveyed").grid.columns, Vec::new());
+        let width = survey.expect("ternary tensors are surveyed").grid.columns;
+        let mut groups = Vec::new();
         tensor.for_bands(share.rows.clone(), |rows, band| {
             for (row, place) in rows.map(|row| share.place(row)).enumerate() {
                 cuts.spread(band.row(row), &mut trits[place * cuts.slots..]);
@@ -125,7 +127,8 @@ pub(super) fn pack(
             packed.row_scales.extend(column(0));
         }
         for first in (0..cuts.slots).step_by(RECORD_COLUMNS) {
-            let (record, start) = (gather(&trits[first..], cuts.slots), packed.records.len());
+            let record = gather(&trits[first..], cuts.slots);
+            let start = packed.records.len();
             match layout {
                 Layout::TwoBit => two_bit(&record, &mut packed.records),
                 Layout::Bitcos => bitcos(&record, &mut packed.records),

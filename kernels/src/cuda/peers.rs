@@ -33,8 +33,8 @@ fn filled(gpu: &Gpu, bytes: usize, patterns: &[u16]) -> Result<Buffer<u16>> {
 /// The bytes that the card reads in a second, from a buffer far larger than its cache.
 pub fn read_bandwidth(gpu: &Gpu) -> Result<f64> {
     const BYTES: usize = 1 << 30;
-    let (memory, checksum) =
-        (filled(gpu, BYTES, &[0x1234, 0xfedc, 0x9a5a])?, gpu.upload(&[0_u32])?);
+    let memory = filled(gpu, BYTES, &[0x1234, 0xfedc, 0x9a5a])?;
+    let checksum = gpu.upload(&[0_u32])?;
     let probe = abi::Probe { pieces: memory.span(0, BYTES / 2), checksum: checksum.address() };
     let read = || {
         gpu.launch(Launch::new("read_memory", [BYTES >> 15, 1, 1], 256, &probe));
@@ -86,8 +86,10 @@ pub fn cublas_seconds(
     // SAFETY: the three buffers have the sizes that these arguments describe, and the two factors
     // are four bytes of the type that is summed in.
     let multiply = || unsafe {
-        let (alpha, beta) = (ptr::from_ref(&one).cast(), ptr::from_ref(&0_u32).cast());
-        let (a, b) = (weights.address() as *const c_void, activations.address() as *const c_void);
+        let alpha = ptr::from_ref(&one).cast();
+        let beta = ptr::from_ref(&0_u32).cast();
+        let a = weights.address() as *const c_void;
+        let b = activations.address() as *const c_void;
         let algorithm = sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT;
         #[rustfmt::skip]
         let done = result::gemm_ex(

@@ -66,7 +66,8 @@ impl<'a> Stack<'a> {
     }
 
     fn shares(self, expert: usize, tiles: Range<usize>) -> Vec<Share<'a>> {
-        let (gated, mut above) = (matches!(self, Self::Gated(_)), 0);
+        let gated = matches!(self, Self::Gated(_));
+        let mut above = 0;
         let share = |(index, &part): (usize, &Part<'a>)| {
             let height = part.0.shape.matrix_rows();
             let per_tile = if gated { TILE / 2 } else { TILE };
@@ -87,7 +88,8 @@ impl<'a> Stack<'a> {
         pack: impl Fn(usize, &[Share<'a>]) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         const WEIGHTS: usize = 1 << 19;
-        let (tiles, step) = (self.tiles(), WEIGHTS.div_ceil(TILE * self.columns()));
+        let tiles = self.tiles();
+        let step = WEIGHTS.div_ceil(TILE * self.columns());
         let per_expert = tiles.div_ceil(step);
         let stretch = |index: usize| {
             let first = index % per_expert * step;

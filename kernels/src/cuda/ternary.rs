@@ -45,8 +45,12 @@ impl TernaryMatrix {
         } else {
             Float::F32
         };
-        let (mut records, mut row_scales, mut scales) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut starts, mut end, mut largest_record) = (vec![0], 0, 0);
+        let mut records = Vec::new();
+        let mut row_scales = Vec::new();
+        let mut scales = Vec::new();
+        let mut starts = vec![0];
+        let mut end = 0;
+        let mut largest_record = 0;
         for stretch in stretches {
             records.extend(stretch.records);
             row_scales.extend(stretch.row_scales);
@@ -137,7 +141,8 @@ impl TernaryMatrix {
         const STATIC_BYTES: usize = 3 << 10;
         const TABLE_ALIGNMENT: usize = 2 << 10;
         const TABLE_BYTES: usize = 32 << 10;
-        let (card, whole) = (gpu.card(), self.is_whole(product));
+        let card = gpu.card();
+        let whole = self.is_whole(product);
         let (kernel, table_bytes) = match (self.layout, self.unpacking) {
             (Layout::TwoBit, _) if self.cuts.padded => ("gemv_two_bit_padded", 0),
             (Layout::TwoBit, _) if whole => ("gemv_two_bit_whole", 0),
@@ -157,7 +162,8 @@ impl TernaryMatrix {
             bytes(TABLE_BYTES, TWO_BIT_RECORD, warps) + STATIC_BYTES <= card.shared_bytes
         };
         // A matrix that the rings nearly hold leaves half of each processor to the next launch.
-        let (tiles, jobs) = (self.abi.tiles as usize, product.jobs);
+        let tiles = self.abi.tiles as usize;
+        let jobs = product.jobs;
         let is_small =
             tiles * jobs * self.cuts.records_per_tile() <= card.processors * GEMV_WARPS * RING;
         let warps = (usize::from(is_small)..3).map(|halvings| GEMV_WARPS >> halvings).find(fits)?;
@@ -199,7 +205,8 @@ impl TernaryMatrix {
             Layout::Bitcos => (EXPANDED_BYTES / (expert_records * TWO_BIT_RECORD)).max(1),
         };
         for first in (0..self.experts).step_by(at_a_time) {
-            let (experts, mut w) = (at_a_time.min(self.experts - first), self.abi);
+            let experts = at_a_time.min(self.experts - first);
+            let mut w = self.abi;
             if self.layout == Layout::Bitcos {
                 let records = experts * expert_records;
                 w.records = space.expanded.reserve(records * TWO_BIT_RECORD)?;

@@ -260,7 +260,8 @@ fn byte_pairs(
     };
     let name = metadata.get::<&str>(SPLIT)?;
     if let Some(split) = SPLITS.iter().find(|split| Some(split.name) == name) {
-        let (ignore_merges, nfc) = (metadata.require(IGNORE_MERGES)?, metadata.require(NFC)?);
+        let ignore_merges = metadata.require(IGNORE_MERGES)?;
+        let nfc = metadata.require(NFC)?;
         if engine_name(split, ignore_merges, nfc) == pre {
             return Ok(Segmenter::BytePairs { split, merges, ignore_merges, nfc });
         }

@@ -163,7 +163,9 @@ impl Packed for Blocks {
     }
 
     fn cost(&self, shape: &Shape) -> Result<Cost, String> {
-        let (rows, columns, block) = (shape.rows() as u64, shape.columns(), self.weights);
+        let rows = shape.rows() as u64;
+        let columns = shape.columns();
+        let block = self.weights;
         if !columns.is_multiple_of(block) {
             return Err(format!("its rows hold {columns} weights, not a multiple of {block}"));
         }
@@ -188,8 +190,10 @@ struct Reader {
 
 impl TritRows for Reader {
     fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
-        let (blocks, columns) = (self.blocks, band.columns());
-        let (float, group) = (blocks.float(), blocks.group(columns));
+        let blocks = self.blocks;
+        let columns = band.columns();
+        let float = blocks.float();
+        let group = blocks.group(columns);
         let mut scales = vec![0.0; columns / group];
         let mut raw = vec![0; scales.len() * float.bytes()];
         if blocks.scale == Scale::AfterTensor {
@@ -225,7 +229,8 @@ impl Layout for Writable {
 
     fn fit(&self, shape: &Shape, survey: &Survey) -> Result<Fit, Misfit> {
         let blocks = &self.blocks;
-        let (cost, group) = (blocks.cost(shape)?, blocks.group(shape.columns()));
+        let cost = blocks.cost(shape)?;
+        let group = blocks.group(shape.columns());
         let (fits, span, room) = match blocks.scale {
             Scale::AfterTensor => (survey.scales.is_uniform(), Span::Tensor, "tensor".into()),
             Scale::BeforeRow(_) => (survey.seams.fit(group), Span::Columns(group), "row".into()),
@@ -271,8 +276,10 @@ struct Writer {
 
 impl Packer for Writer {
     fn pack(&mut self, band: &Band, out: &mut [Vec<u8>]) -> Result<()> {
-        let (blocks, out) = (&self.writable.blocks, &mut out[0]);
-        let (start, row_bytes) = (out.len(), blocks.row_bytes(band.columns()));
+        let blocks = &self.writable.blocks;
+        let out = &mut out[0];
+        let start = out.len();
+        let row_bytes = blocks.row_bytes(band.columns());
         out.resize(start + band.rows() * row_bytes, 0);
         for (row, out) in out[start..].chunks_exact_mut(row_bytes).enumerate() {
             (self.writable.pack)(band.row(row), &mut out[blocks.first_code()..], blocks.stride());

@@ -23,7 +23,8 @@ struct Block;
 static TRITS: [u64; 256] = {
     let (mut table, mut i) = ([0; 256], 0);
     while i < 256 * 5 {
-        let (byte, digit) = (i / 5, i % 5);
+        let byte = i / 5;
+        let digit = i % 5;
         let trit = leading_trit((byte * 3_usize.pow(digit as u32)) as u8);
         table[byte] = table[byte] << 8 | trit as u8 as u64;
         i += 1;

@@ -61,7 +61,8 @@ pub(super) fn choose(
 ) -> Result<(Vec<Choice>, Vec<Warning>)> {
     let source = model.clone();
     let refuse = |tensor: &Tensor, misfit| refusal(&source, surveys, format, tensor, misfit);
-    let (mut choices, mut spans) = (Vec::new(), Vec::new());
+    let mut choices = Vec::new();
+    let mut spans = Vec::new();
     for (tensor, survey) in source.tensors.iter().zip(surveys) {
         let (choice, span) = match exact(tensor, survey.as_ref(), format, options.fallback) {
             Ok(choice) => (Some(choice), None),
@@ -78,7 +79,8 @@ pub(super) fn choose(
         let merged = map_tensors(&source.tensors, |index, tensor| {
             spans[index].map(|span| Merged::new(tensor, span, progress))
         });
-        let (mut count, mut worst) = (0, 0.0);
+        let mut count = 0;
+        let mut worst = 0.0;
         for (index, merged) in merged.into_iter().enumerate() {
             let Some(Merged { tensor, survey, change, error }) = merged.transpose()? else {
                 continue;
@@ -121,7 +123,8 @@ impl Merged {
 
 /// Tells of the ternary tensors that are not in `format`.
 fn elsewhere(model: &Model, choices: &[Option<Choice>], format: Format) -> Vec<Warning> {
-    let (mut warnings, mut fallen) = (Vec::new(), Vec::new());
+    let mut warnings = Vec::new();
+    let mut fallen = Vec::new();
     for (tensor, choice) in model.tensors.iter().zip(choices) {
         let Some(Choice { packing: Some(Packing { layout, survey }), .. }) = choice else {
             continue;

@@ -39,7 +39,8 @@ fn describe(model: &Model, choices: &[Choice], format: Format) -> Encoded {
     let mut metadata = keys::describe(model, format.layout().file_type());
     let listings = model.tensors.iter().zip(choices).filter_map(|(tensor, choice)| {
         let packing = choice.packing.as_ref().filter(|p| p.layout.name() == bitcos::NAME)?;
-        let (name, columns) = (&tensor.name, tensor.shape.columns());
+        let name = &tensor.name;
+        let columns = tensor.shape.columns();
         Some(Listing { name, columns, grid: packing.survey.grid })
     });
     Listing::write_all(&listings.collect::<Vec<_>>(), &mut metadata);
@@ -101,7 +102,8 @@ impl Parts {
         // Each part takes tensors while they fit, and at least one. Its header's padding is at
         // most one alignment.
         let empty = header::size(split_keys, std::iter::empty()) + ALIGNMENT;
-        let (mut starts, mut size) = (vec![0], empty + leading);
+        let mut starts = vec![0];
+        let mut size = empty + leading;
         for (index, (choice, entries)) in choices.iter().zip(&self.entries).enumerate() {
             let needed = padded(choice) + entries.iter().map(Entry::header_bytes).sum::<u64>();
             if index > 0 && size + needed > limit {
@@ -155,7 +157,8 @@ impl Parts {
 
     /// The header of each part, given the digest of every piece in order.
     pub(crate) fn headers(&self, digests: &[u64]) -> impl Iterator<Item = Vec<u8>> {
-        let (count, tensors) = (self.parts.len(), digests.len());
+        let count = self.parts.len();
+        let tensors = digests.len();
         let digests = self.digest_keys(digests.iter().copied());
         self.parts.iter().enumerate().map(move |(index, part)| {
             let place = Encoded::new(&Place { index, count, tensors }.keys());

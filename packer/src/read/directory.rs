@@ -144,7 +144,9 @@ pub(super) fn locate(
     });
     let kinds = kinds.collect::<Result<HashMap<u32, Kind>>>()?;
 
-    let (mut stored, mut padding, mut names) = (Vec::new(), Vec::new(), HashSet::new());
+    let mut stored = Vec::new();
+    let mut padding = Vec::new();
+    let mut names = HashSet::new();
     for slot in &slots {
         let Slot { part, entry, start, room, .. } = *slot;
         let kind = kinds[&entry.type_id];

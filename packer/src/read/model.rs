@@ -34,7 +34,8 @@ impl Gguf {
     fn build(&self, absmean: Option<Absmean>) -> Result<Model> {
         let (tensors, origin) = self.tensors(absmean)?;
         let tensors = fold_multipliers(tensors)?;
-        let (metadata, mut warnings) = (&self.metadata, self.warnings.clone());
+        let metadata = &self.metadata;
+        let mut warnings = self.warnings.clone();
         let family = architecture::named_family(metadata);
         let architecture = architecture::read(metadata, &tensors, &mut warnings);
         let vocabulary = vocabulary::read(metadata, &mut warnings).and_then(|vocabulary| {
@@ -102,13 +103,14 @@ impl Gguf {
 }
 
 fn open_tensor(stored: &Stored, absmean: Option<Absmean>) -> Result<(Tensor, Origin)> {
-    let (name, bytes) = (stored.name.clone(), stored.bytes.clone());
+    let name = stored.name.clone();
+    let bytes = stored.bytes.clone();
     let shape = Shape::new(stored.dimensions.iter().copied())?;
     let tensor = match stored.kind {
         Kind::Dense(encoding) => Tensor::dense(name, shape, encoding, bytes),
         Kind::Packed(packed) => {
-            let (cost, data) =
-                (packed.cost(&shape).map_err(invalid)?, Data::Ternary(packed.open(bytes)));
+            let cost = packed.cost(&shape).map_err(invalid)?;
+            let data = Data::Ternary(packed.open(bytes));
             let tensor = Tensor { name, shape, data, stored_as: packed.label().name, cost };
             return Ok((tensor, Origin::Unpacked));
         }

@@ -17,7 +17,8 @@ fn source(case: &Value, stored: impl Fn(f32) -> f32) -> Tensor {
     let scales: Vec<f32> = serde_json::from_value(case["scales"].clone()).unwrap();
     let trit = |symbol| "-0+".find(symbol).unwrap() as i8 - 1;
     let trits: Vec<i8> = case["trits"].as_str().unwrap().chars().map(trit).collect();
-    let (columns, span) = (dimensions[dimensions.len() - 1], case["weights_per_scale"].as_u64());
+    let columns = dimensions[dimensions.len() - 1];
+    let span = case["weights_per_scale"].as_u64();
     let (span, width) = (span.unwrap() as usize, columns.min(span.unwrap() as usize));
     tensor("w", &dimensions, &trits, width, |row, group| {
         stored(scales[(row * columns + group * width) / span])
@@ -60,7 +61,8 @@ fn we_read_the_bytes_of_the_reference_quantizers_quirks_included() {
         let name = case["type"].as_str().unwrap();
         let float = if name.starts_with("IQ2") || name == "I2_S" { Float::F32 } else { Float::F16 };
         let expected = source(&case, |scale| {
-            let (mut bytes, mut rounded) = (Vec::new(), [0.0]);
+            let mut bytes = Vec::new();
+            let mut rounded = [0.0];
             float.encode(&[scale], &mut bytes);
             float.decode(&bytes, &mut rounded);
             rounded[0]
@@ -80,7 +82,8 @@ fn we_read_the_bytes_of_the_reference_quantizers_quirks_included() {
 fn prisms_group_128_types_follow_their_published_layouts() {
     let mut random = fastrand::Rng::with_seed(1);
     let trits: Vec<i8> = (0..128).map(|_| random.i8(-1..=1)).collect();
-    let (expected, half) = (tensor("w", &[1, 128], &trits, 128, |_, _| 0.5), [0x00, 0x38]);
+    let expected = tensor("w", &[1, 128], &trits, 128, |_, _| 0.5);
+    let half = [0x00, 0x38];
     let code = |e: usize| (trits[e] + 1) as u32;
     let two_bit = (0..32).map(|b| (0..4).map(|k| code(4 * b + k) << (2 * k)).sum::<u32>() as u8);
     let base3 = [(0, 16, 5), (80, 8, 5), (120, 2, 4)].into_iter().flat_map(|(first, n, digits)| {
@@ -133,7 +136,8 @@ fn dense_types_decode_and_encode_as_in_gguf_py() {
         assert_eq!(decode(encoding, &from_hex(&case["hex"])), values, "{}", encoding.name);
         names.push(encoding.name);
 
-        let (mut q8_0, mut q6_k) = (Vec::new(), Vec::new());
+        let mut q8_0 = Vec::new();
+        let mut q6_k = Vec::new();
         Encoding::Q8_0.encode(&values, &mut q8_0);
         assert_eq!(q8_0, from_hex(&case["q8_0_hex"]));
         // gguf-py cannot write Q6_K, but the decoder has just been shown to be the same as its.

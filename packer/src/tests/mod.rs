@@ -58,7 +58,8 @@ fn plan(model: &Model, format: Format, options: &PlanOptions) -> Result<Plan> {
 
 /// Writes `plan` and opens the result. The folder must outlive its use.
 fn write(plan: &Plan, zstd: bool) -> (Gguf, TempDir) {
-    let (folder, progress) = (TempDir::new().unwrap(), Progress::default());
+    let folder = TempDir::new().unwrap();
+    let progress = Progress::default();
     let destination = Destination { path: folder.path().join("test.gguf"), zstd, force: false };
     let first = destination.parts(plan).remove(0);
     crate::publish(crate::write(&[(plan, destination)], &progress).unwrap(), &progress).unwrap();

@@ -37,7 +37,8 @@ fn assert_same_weights(random: &mut Rng, found: &Model, expected: &Model) {
     assert_eq!(found.tensors.len(), expected.tensors.len());
     for (found, expected) in found.tensors.iter().zip(&expected.tensors) {
         assert_eq!((&found.name, &found.shape), (&expected.name, &expected.shape));
-        let (rows, columns) = (found.shape.rows(), found.shape.columns());
+        let rows = found.shape.rows();
+        let columns = found.shape.columns();
         let first = random.usize(..rows);
         let some = first..random.usize(first + 1..=rows);
         let (all, mut values) = (expected.values().unwrap(), vec![0.0; some.len() * columns]);
@@ -49,7 +50,8 @@ fn assert_same_weights(random: &mut Rng, found: &Model, expected: &Model) {
 
 #[test]
 fn any_format_repacks_to_any_other_at_the_predicted_size() {
-    let (mut pairs, progress) = (std::collections::HashSet::new(), Progress::default());
+    let mut pairs = std::collections::HashSet::new();
+    let progress = Progress::default();
     let mut random = Rng::with_seed(1);
     while pairs.len() < Format::ALL.len().pow(2) {
         let source = random_model(&mut random, &[64, 128, 256, 1000, 1000, 1000]);
@@ -57,11 +59,13 @@ fn any_format_repacks_to_any_other_at_the_predicted_size() {
         let fitting: Vec<Format> = Format::ALL.iter().filter(fits).copied().collect();
         let mut chain: Vec<Format> = fitting.iter().chain(&fitting).copied().collect();
         random.shuffle(&mut chain);
-        let (mut current, mut folders) = (source.clone(), Vec::new());
+        let mut current = source.clone();
+        let mut folders = Vec::new();
         for &format in &chain {
             let split_size = (random.u8(..4) == 0).then(|| random.u64(1..20_000));
             let options = PlanOptions { split_size, ..PlanOptions::default() };
-            let (plan, zstd) = (plan(&current, format, &options).unwrap(), random.u8(..4) == 0);
+            let plan = plan(&current, format, &options).unwrap();
+            let zstd = random.u8(..4) == 0;
             let (gguf, folder) = write(&plan, zstd);
             gguf.check_digests(&progress).and_then(|()| gguf.check_padding()).unwrap();
             current = gguf.model(None).unwrap();

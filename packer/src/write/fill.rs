@@ -110,7 +110,8 @@ fn fill_tensor(jobs: &[Job], index: usize, progress: &Progress) -> Result<Vec<Ve
     while let Some(tensor) = waiting.first().map(|outlet| outlet.tensor) {
         let mut readers: Vec<_> =
             waiting.extract_if(.., |outlet| have_one_source(outlet.tensor, tensor)).collect();
-        let (rows, step) = (0..tensor.shape.rows(), readers.len() * tensor.shape.columns());
+        let rows = 0..tensor.shape.rows();
+        let step = readers.len() * tensor.shape.columns();
         let advance = |rows: Range<usize>| progress.advance((rows.len() * step) as u64);
         if tensor.is_ternary() {
             tensor.for_bands(rows, |rows, band| {

@@ -118,7 +118,8 @@ impl<'a> Server<'a> {
         let place = (0..ours.len().max(theirs.len())).find(|&i| ours.get(i) != theirs.get(i));
         let show = |token: Option<&u32>| token.map_or("missing".into(), u32::to_string);
         Ok(place.map(|i| {
-            let (theirs, ours) = (show(theirs.get(i)), show(ours.get(i)));
+            let theirs = show(theirs.get(i));
+            let ours = show(ours.get(i));
             format!("token {i} of the text is {theirs} on the server and {ours} in the file")
         }))
     }
@@ -159,7 +160,8 @@ impl<'a> Server<'a> {
                 rest = (rest.0 - p.exp(), rest.1 - q.exp());
             }
             // The server sums in f32, so smaller remainders than this are noise.
-            let (p, q) = (f64::max(rest.0, 1e-6), f64::max(rest.1, 1e-6));
+            let p = f64::max(rest.0, 1e-6);
+            let q = f64::max(rest.1, 1e-6);
             divergence.record(kl + p * (p / q).ln(), theirs[0].id == likeliest(ours));
         }
         if 2 * divergence.positions < tokens.len() {

@@ -98,7 +98,8 @@ impl Changes {
                 self.count_flips(trits.0, trits.1);
             }
             // Both lists of runs go from left to right, so one walk meets every overlap.
-            let (mut a_runs, mut b_runs) = (a.runs(in_a), b.runs(in_b));
+            let mut a_runs = a.runs(in_a);
+            let mut b_runs = b.runs(in_b);
             while let ([first, a_rest @ ..], [second, b_rest @ ..]) = (a_runs, b_runs) {
                 if !rounding.is_same(first.scale, second.scale) {
                     let shared = first.first.max(second.first)..=first.last.min(second.last);

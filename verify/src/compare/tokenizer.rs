@@ -102,7 +102,8 @@ struct Comparison<'a> {
 impl Comparison<'_> {
     fn tokens(&mut self) {
         use TokenKind::{Control, Padding, Unknown, UserDefined};
-        let (a, b) = (self.a, self.b);
+        let a = self.a;
+        let b = self.b;
         for id in 0..a.tokens.len().min(b.tokens.len()) {
             let kinds = [a.kinds[id], b.kinds[id]];
             // No text yields a token that only fills a row.
@@ -193,7 +194,8 @@ impl Comparison<'_> {
     }
 
     fn roles(&mut self) {
-        let (a, b) = (self.a, self.b);
+        let a = self.a;
+        let b = self.b;
         let findings = &mut self.findings;
         let in_template =
             |variable: &str| a.templates.iter().any(|(_, text)| text.contains(variable));

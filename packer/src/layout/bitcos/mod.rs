@@ -48,7 +48,8 @@ impl<'a> Listing<'a> {
             values if values.len() == names.len() => Ok(values),
             _ => Err(invalid(format!("`{key}` and `bitcos.tensors` differ in length"))),
         };
-        let (columns, widths) = (list("bitcos.columns")?, list("bitcos.group_columns")?);
+        let columns = list("bitcos.columns")?;
+        let widths = list("bitcos.group_columns")?;
         let heights = list("bitcos.group_rows")?;
         let listing = |i: usize| {
             let grid = Grid { rows: heights[i], columns: widths[i] };
@@ -80,7 +81,8 @@ fn sign_bytes(non_zero: u64) -> u64 {
 
 /// The three tensors of a tensor with `non_zero` signs, and what their bits are spent on.
 fn storage(shape: &Shape, grid: Grid, float: Float, non_zero: u64) -> Fit {
-    let (rows, columns) = (shape.rows(), shape.columns());
+    let rows = shape.rows();
+    let columns = shape.columns();
     let mut presence = shape.dimensions().to_vec();
     *presence.last_mut().expect("a shape has a dimension") = row_bytes(columns);
     let tensors = [

@@ -37,7 +37,8 @@ pub(crate) fn open(listing: &Listing, stored: [&Stored; 3]) -> Result<Tensor> {
         let expected = piece.dimensions.iter().map(|&n| n as u64).skip_while(|&n| n == 1);
         let found = stored.dimensions.iter().copied().skip_while(|&n| n == 1);
         if stored.type_id != piece.type_id || !found.eq(expected) {
-            let (name, dimensions) = (&stored.name, &piece.dimensions);
+            let name = &stored.name;
+            let dimensions = &piece.dimensions;
             return Err(invalid(format!("`{name}` has the wrong type, or is not {dimensions:?}")));
         }
     }
@@ -77,7 +78,9 @@ fn is_padded_with_zeros(bytes: &[u8], used: u64) -> bool {
 
 impl Reader {
     fn build_index(&self) -> Result<Vec<u64>> {
-        let (mut index, mut count, columns) = (Vec::new(), 0, self.shape.columns());
+        let mut index = Vec::new();
+        let mut count = 0;
+        let columns = self.shape.columns();
         self.presence.for_rows(0..self.shape.rows(), row_bytes(columns), |row, presence| {
             if row.is_multiple_of(INDEX_STEP) {
                 index.push(count);
@@ -86,7 +89,8 @@ impl Reader {
             let stray = || invalid(format!("row {row} has presence bits past its end"));
             is_padded_with_zeros(presence, columns as u64).then_some(()).ok_or_else(stray)
         })?;
-        let (found, needed) = (self.signs.size(), sign_bytes(count));
+        let found = self.signs.size();
+        let needed = sign_bytes(count);
         if found != needed {
             return Err(invalid(format!("its {count} signs take {needed} bytes, not {found}")));
         }
@@ -98,7 +102,8 @@ impl Reader {
 
     /// The scales of all groups that `rows` touch.
     fn read_scales(&self, rows: &Range<usize>, per_row: usize) -> Result<Vec<f32>> {
-        let (first, end) = (rows.start / self.grid.rows, rows.end.div_ceil(self.grid.rows));
+        let first = rows.start / self.grid.rows;
+        let end = rows.end.div_ceil(self.grid.rows);
         let offset = |group_row: usize| group_row as u64 * (per_row * self.float.bytes()) as u64;
         let mut scales = vec![0.0; (end - first) * per_row];
         self.scales.with(offset(first)..offset(end), |bytes| {
@@ -121,7 +126,8 @@ impl Reader {
     }
 
     fn read_band(&self, index: &[u64], rows: Range<usize>, band: &mut Band) -> Result<()> {
-        let (row_bytes, skipped) = (row_bytes(band.columns()), rows.start % INDEX_STEP);
+        let row_bytes = row_bytes(band.columns());
+        let skipped = rows.start % INDEX_STEP;
         let per_row = band.columns().div_ceil(self.grid.columns);
         let scales = self.read_scales(&rows, per_row)?;
         let offset = |row: usize| row as u64 * row_bytes as u64;

@@ -18,7 +18,8 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn new(grid: Grid, float: Float) -> Self {
-        let (groups, row_scales) = (Vec::new(), Vec::new());
+        let groups = Vec::new();
+        let row_scales = Vec::new();
         Self {
             grid,
             float,
@@ -31,7 +32,8 @@ impl Writer {
     }
 
     fn pack_bits(&mut self, band: &Band, presence: &mut Vec<u8>, signs: &mut Vec<u8>) {
-        let (presence_start, signs_start) = (presence.len(), signs.len());
+        let presence_start = presence.len();
+        let signs_start = signs.len();
         let bytes = band.rows() * row_bytes(band.columns());
         presence.resize(presence_start + bytes, 0);
         signs.resize(signs_start + bytes, 0);
