@@ -113,6 +113,17 @@ fn mpi_verify_perplexity_sampling_and_bench_work_with_one_voice() {
 
 #[test]
 #[cfg_attr(not(feature = "mpi"), ignore = "needs Open MPI and --features mpi")]
+fn mpi_each_step_of_a_divided_engine_matches_the_reference() {
+    let sandbox = Sandbox::new();
+    for model in ["catq-moe", "mistral", "qwen2"] {
+        let file = sandbox.convert(model, "bitcos");
+        let verify = ["verify", &file, "--against", &testdata(model), "--strict"];
+        launch(&sandbox, &[(3, &verify)]).exits(0).says("steps match the reference");
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "needs Open MPI and --features mpi")]
 fn mpi_a_rank_with_another_file_or_option_ends_the_job_and_is_named() {
     let sandbox = Sandbox::new();
     let file = sandbox.convert("bitnet", "tq1_0");
