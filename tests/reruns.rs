@@ -118,3 +118,21 @@ fn what_force_does_not_cover_stays_and_is_named() {
     assert_eq!(names(&sandbox, "out"), before);
     assert!(warnings.len() == 3 && warnings[0].contains("it is the input"), "{warnings:?}");
 }
+
+#[test]
+fn a_file_from_before_the_rule_on_leading_spaces_keeps_its_tokens_and_is_brought_up_to_date() {
+    let sandbox = Sandbox::new();
+    let file = sandbox.convert("onebit", "bitcos");
+    let tokens =
+        || sandbox.json(["run", &file, "-p", " And", "-n", "0"])["prompt_token_ids"].clone();
+    let today = tokens();
+    let mut raw = Raw::read(sandbox.path(&file));
+    for key in ["tokenizer.prefix_before_space", "digest.keys", "digest.values", "digest.shapes"] {
+        remove(&mut raw, &format!("tritpack.{key}"));
+    }
+    raw.write(sandbox.path(&file));
+    assert_eq!(tokens().as_array().unwrap().len() + 1, today.as_array().unwrap().len());
+    sandbox.run(["verify", &file, "--against", &testdata("onebit")]).exits(0);
+    sandbox.convert("onebit", "bitcos");
+    assert_eq!(tokens(), today);
+}

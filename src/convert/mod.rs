@@ -87,7 +87,8 @@ fn write(
         || model.vocabulary().map_or(Ok(Vec::new()), tritpack_runtime::probe_tokenizer),
     );
     let surveys = surveys.into_iter().map(Option::transpose).collect::<Result<Vec<_>>>()?;
-    let warnings = [opened.warnings.clone(), probed?].concat();
+    let templates = model.vocabulary().map_or(Vec::new(), tritpack_runtime::check_templates);
+    let warnings = [opened.warnings.clone(), probed?, templates].concat();
     let plans = plan(&model, &surveys, options, progress)?;
 
     let mut report = Conversion {

@@ -76,9 +76,10 @@ fn a_model_that_is_not_causal_or_differs_by_layer_is_refused() {
 
 #[test]
 fn names_read_the_same_as_trainers_and_bare_models_save_them() {
-    let renames: [fn(&str) -> String; 5] = [
+    let renames: [fn(&str) -> String; 6] = [
         |name| name.replace("model.", ""),
         |name| format!("_orig_mod.{name}"),
+        |name| format!("_forward_module.model.{name}"),
         |name| format!("module._orig_mod.{name}"),
         |name| name.replace(".mlp.", "._fsdp_wrapped_module._checkpoint_wrapped_module.mlp."),
         |name| name.replace("model.", "model._orig_mod."),

@@ -114,3 +114,30 @@ fn a_template_gets_no_start_token_that_only_the_model_s_config_names() {
     let chat = sandbox.json(["run", "m.gguf", "--chat", "-p", "And", "-n", "0"]);
     assert_eq!(chat["prompt_token_ids"], checkpoint.encode("And"));
 }
+
+#[test]
+fn what_transformers_reads_otherwise_is_warned_of_by_name() {
+    let tokenizer = |settings| Checkpoint::of("trilm").set("tokenizer_config.json", settings);
+    let template = |text| Checkpoint::of("qwen2").write("chat_template.jinja", text);
+    let yarn = json!({ "type": "yarn", "factor": 4, "original_max_position_embeddings": 64 });
+    let cases = [
+        (tokenizer(json!({ "tokenizer_class": "Qwen2Tokenizer" })), "`Qwen2Tokenizer`"),
+        (
+            template("{{ sep_token }}").set("tokenizer_config.json", json!({ "sep_token": "!" })),
+            "`sep_token`",
+        ),
+        (template("{% for m in messages %}{{ m.conte"), "cannot be read"),
+        (template(""), "is empty"),
+        (Checkpoint::of("qwen2").configure(json!({ "rope_scaling": yarn })), "`rope_theta`"),
+    ];
+    for (checkpoint, cause) in cases {
+        checkpoint.convert(&[]).exits(0).says(cause);
+    }
+}
+
+#[test]
+fn a_stale_added_tokens_file_is_passed_over_as_in_transformers() {
+    let checkpoint = Checkpoint::of("mistral");
+    let clean = checkpoint.gguf(&[]);
+    assert_eq!(checkpoint.write("added_tokens.json", r#"{ "<tool>": 500 }"#).gguf(&[]), clean);
+}

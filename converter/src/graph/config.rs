@@ -21,6 +21,7 @@ impl Graph {
         let class = class::of(config)?;
         let family = class::family(class, config)?;
         keys::review(config, family, warnings)?;
+        warnings.extend(rope::hidden_base(config));
 
         let count = |key| config.at(key).require::<usize>();
         let width = count("hidden_size")?;

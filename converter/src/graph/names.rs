@@ -23,6 +23,10 @@ fn plain_name(name: &str) -> String {
     let parts = name.split('.').filter(|part| !WRAPPED.contains(part));
     // `DistributedDataParallel` and DeepSpeed wrap only the whole model.
     let mut parts: Vec<&str> = parts.skip_while(|part| *part == "module").collect();
+    // A Lightning module keeps the whole model as its own `model`.
+    if let ["model", "model" | "lm_head", ..] = parts[..] {
+        parts.remove(0);
+    }
     if parts.first().is_some_and(|first| OF_DECODER.contains(first)) {
         parts.insert(0, "model");
     }

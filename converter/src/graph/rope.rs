@@ -5,7 +5,9 @@
 
 use std::f64::consts::TAU;
 
-use tritpack_ternary::{Code, Hyperparameters, Result, RopeScaling, Shape, Slot, Tensor, TensorId};
+use tritpack_ternary::{
+    Code, Hyperparameters, Result, RopeScaling, Shape, Slot, Tensor, TensorId, Warning,
+};
 
 use crate::json::Node;
 
@@ -21,6 +23,15 @@ pub(super) fn base(config: Node) -> Node {
     settings(config).at(key).or(config.at(key)).or(config.at("rope_parameters").at(key))
 }
 
+/// Says so if `rope_scaling` was added by hand to a config of transformers 5.
+pub(super) fn hidden_base(config: Node) -> Option<Warning> {
+    let is_stated = |section: Node| section.at("rope_theta").is_set();
+    let message = "tritpack takes `rope_theta` from `rope_parameters`, but transformers drops that \
+                   section for `rope_scaling`; move the scaling into `rope_parameters`";
+    let is_hidden = !is_stated(settings(config)) && !is_stated(config) && base(config).is_set();
+    is_hidden.then(|| Warning::new(Code::SettingIgnored, message))
+}
+
 /// The scaling, and the divisors of the frequencies where it has any.
 pub(super) fn scaling(config: Node, model: &Hyperparameters) -> Result<(RopeScaling, Vec<Tensor>)> {
     let settings = settings(config);
@@ -32,6 +43,9 @@ pub(super) fn scaling(config: Node, model: &Hyperparameters) -> Result<(RopeScal
     let rope = Rope { settings, model, original_context };
     let kind = settings.at("rope_type").or(settings.at("type"));
     match kind.get_or("default")? {
+        "default" if settings.at("factor").value.as_f64() == Some(1.0) => {
+            rope.only(&["factor"]).map(|()| (RopeScaling::None, Vec::new()))
+        }
         "default" => rope.only(&[]).map(|()| (RopeScaling::None, Vec::new())),
         "linear" => rope.linear(),
         "llama3" => rope.llama3(),
@@ -102,7 +116,8 @@ impl Rope<'_> {
         if factor < 1.0 {
             return Err(self.settings.at("factor").invalid("at least 1"));
         }
-        if !truncate.get_or(true)? {
+        // transformers takes a null here for false.
+        if !truncate.get_or(self.settings.value.get(truncate.key).is_none())? {
             return Err(truncate.unsupported(UNSUPPORTED));
         }
         let usual = [

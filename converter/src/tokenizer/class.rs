@@ -1,6 +1,6 @@
 //! The classes of transformers that build their pipeline in code, whatever the files say.
 
-use tritpack_ternary::{Result, Warning};
+use tritpack_ternary::{Code, Result, Segmenter, Warning};
 
 use super::UNSUPPORTED;
 use crate::json::Node;
@@ -44,6 +44,22 @@ pub(super) const BYTE_LEVEL: &[ByteLevelClass] = &[
     },
 ];
 
+impl ByteLevelClass {
+    /// Says so if `tokenizer.json` cuts or normalizes text otherwise than this class does.
+    pub(super) fn contradiction(&self, segmenter: &Segmenter) -> Option<Warning> {
+        let Segmenter::BytePairs { split, nfc, .. } = segmenter else { return None };
+        // Many models that were trained with a pipeline of their own name GPT-2's class.
+        let is_generic = self.name == BYTE_LEVEL[0].name;
+        let message = format!(
+            "`tokenizer.json` has another pre-tokenizer or normalizer than the class `{}`; \
+             tritpack follows the file as transformers 4 does, and transformers 5 the class",
+            self.name
+        );
+        let differs = split.name != self.split || *nfc != self.nfc;
+        (differs && !is_generic).then(|| Warning::new(Code::SettingIgnored, message))
+    }
+}
+
 /// Classes that take the files as they are. 1bitLLM's is a copy of the Llama tokenizer that runs
 /// SentencePiece itself.
 const PLAIN: [&str; 5] = [
@@ -68,8 +84,10 @@ impl TokenizerClass {
     pub(super) fn read(settings: Node, config: Node, warnings: &mut Vec<Warning>) -> Result<Self> {
         let declared = settings.at("tokenizer_class").or(config.at("tokenizer_class"));
         let name = match (declared.get::<&str>()?, config.value["model_type"].as_str()) {
+            // For this family, transformers passes over the class and takes the files as they are.
+            (Some("LlamaTokenizer" | "LlamaTokenizerFast"), Some("mistral")) => PLAIN[0],
             (Some(name), _) => name,
-            (None, Some("qwen3" | "qwen3_moe")) => "Qwen2Tokenizer",
+            (None, Some("qwen2" | "qwen3" | "qwen3_moe")) => "Qwen2Tokenizer",
             (None, Some("qwen3_5")) => "Qwen3_5Tokenizer",
             (None, _) => PLAIN[0],
         };

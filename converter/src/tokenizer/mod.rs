@@ -154,8 +154,13 @@ fn add_listed_tokens(
     table: &mut Table,
     warnings: &mut Vec<Warning>,
 ) -> Result<()> {
-    for token in Document::read(folder, "added_tokens.json", SETTINGS_BYTES)?.root().members() {
-        table.add(&Added::plain(token.require()?, token.key))?;
+    let older = Document::read(folder, "added_tokens.json", SETTINGS_BYTES)?;
+    for token in older.root().members() {
+        let token = Added::plain(token.require()?, token.key);
+        // transformers passes over the older file if the newer one lists the added tokens.
+        if !settings.at("added_tokens_decoder").is_set() {
+            table.add(&token)?;
+        }
     }
     for token in keys::object(settings.at("added_tokens_decoder"))?.members() {
         let id = token.key.parse().map_err(|_| token.invalid("listed under its id"))?;

@@ -59,6 +59,9 @@ pub(super) fn read(file: Node, setup: Setup, warnings: &mut Vec<Warning>) -> Res
     } else {
         byte_pairs(file)?
     };
+    if let TokenizerClass::ByteLevel(class) = setup.class {
+        warnings.extend(class.contradiction(&segmenter));
+    }
     warnings.extend(unusual_decoder(file.at("decoder"), is_pieces));
     Ok(Core {
         table,

@@ -10,7 +10,7 @@ use super::{generation, keys};
 use crate::json::{Document, Node};
 
 /// The roles that GGUF has a key for.
-const KEYED: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
+pub(super) const KEYED: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
 /// Lists of tokens that are special without a role. The last two may also be objects.
 const UNNAMED: [&str; 3] =
     ["additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"];

@@ -7,6 +7,7 @@ use tritpack_ternary::limits::SETTINGS_BYTES;
 use tritpack_ternary::{Code, Error, Result, Warning, text};
 
 use super::keys;
+use super::roles::KEYED;
 use crate::json::{Document, Node, is_present};
 
 const DEFAULT: &str = "default";
@@ -24,17 +25,40 @@ pub(super) fn read(
         let message = "`chat_template.json` has no `chat_template`, and is passed over";
         warnings.push(Warning::new(Code::SettingIgnored, message));
     }
-    let mut templates = listed(in_json.or(settings.at("chat_template")))?;
+    let in_settings = settings.at("chat_template");
+    let mut templates = listed(in_json.or(in_settings))?;
+    if in_json.is_set() && in_settings.is_set() && in_json.value != in_settings.value {
+        let message = "`chat_template.json` is taken over another template in \
+                       `tokenizer_config.json`, which is the one that `AutoTokenizer` takes";
+        warnings.push(Warning::new(Code::SettingIgnored, message));
+    }
 
     let mut files = named_files(&folder.join("additional_chat_templates"))?;
     files.push((DEFAULT.to_owned(), folder.join("chat_template.jinja")));
     for (name, path) in files.into_iter().filter(|(_, path)| is_present(path)) {
         let template = text::read(&path, SETTINGS_BYTES)?;
         text::refuse_placeholder(template.as_bytes()).map_err(|e| e.in_file(&path))?;
+        if template.trim().is_empty() {
+            let message = format!("`{}` is empty, and so is the template", path.display());
+            warnings.push(Warning::new(Code::InvalidChatTemplate, message));
+        }
         templates.insert(name, template);
     }
+    warnings.extend(lost_variables(settings, &templates));
     let default = templates.remove_entry(DEFAULT);
     Ok(default.into_iter().chain(templates).collect())
+}
+
+/// Names the special tokens that a template uses, and that GGUF cannot hand to it.
+fn lost_variables(settings: Node, templates: &BTreeMap<String, String>) -> Option<Warning> {
+    let roles = settings.members().chain(settings.at("extra_special_tokens").members());
+    let roles = roles.filter(|role| keys::is_role(role) && !KEYED.contains(&role.key));
+    let is_used = |role: &Node| templates.values().any(|template| template.contains(role.key));
+    let names = text::list(roles.filter(is_used).map(|role| format!("`{:.100}`", role.key)), "and");
+    let message = format!(
+        "the chat template uses {names}, which GGUF has no key for; write the token's text there"
+    );
+    (!names.is_empty()).then(|| Warning::new(Code::SettingIgnored, message))
 }
 
 /// A setting is one template, a list of names with templates, or an object of templates by name.

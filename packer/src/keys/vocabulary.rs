@@ -133,7 +133,7 @@ pub(crate) fn write(vocabulary: &Vocabulary, metadata: &mut Metadata) {
             metadata.set_text(PRE, "default");
             metadata.set_array(SCORES, GGUFValueType::F32, scores.iter().copied().map(Value::F32));
             flags.extend([(SPACE_PREFIX, space_prefix), (PREFIX_AFTER_ADDED, prefix_after_added)]);
-            flags.extend((!prefix_before_space).then_some((PREFIX_BEFORE_SPACE, false)));
+            flags.push((PREFIX_BEFORE_SPACE, prefix_before_space));
         }
     }
     metadata.set_texts(TOKENS, &vocabulary.tokens);
@@ -188,7 +188,9 @@ pub(crate) fn read(metadata: &Metadata, warnings: &mut Vec<Warning>) -> Result<V
             scores: metadata.require(SCORES)?,
             space_prefix: metadata.get(SPACE_PREFIX)?.unwrap_or(true),
             prefix_after_added: metadata.get(PREFIX_AFTER_ADDED)?.unwrap_or(true),
-            prefix_before_space: metadata.get(PREFIX_BEFORE_SPACE)?.unwrap_or(true),
+            // The first release never put that space, and its files keep their meaning.
+            prefix_before_space: (metadata.get(PREFIX_BEFORE_SPACE)?)
+                .unwrap_or(metadata.value(PREFIX_AFTER_ADDED).is_none()),
         },
     };
 

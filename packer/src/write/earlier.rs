@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use tritpack_ternary::{
-    Code, ErrorKind, Extent, InputFile, Metadata, Model, Progress, ReadAt, Result, Value, Warning,
+    Code, ErrorKind, Extent, InputFile, Metadata, Model, Progress, ReadAt, Result, Segmenter,
+    Value, Vocabulary, Warning,
 };
 
 use crate::header::Header;
@@ -89,8 +90,8 @@ fn keeps_every_key(old: &Metadata, new: &Metadata) -> bool {
         VERSION | "tritpack.changes" => true,
         // The digests follow from what is compared here.
         _ if key.starts_with(digests::PREFIX) => true,
-        // This value names none, and `adds_no_setting` compares what is assumed in its place.
-        PRE_TOKENIZER => value.as_str() == Some("default"),
+        // `pack` replaces these names, and `adds_no_setting` compares what they stand for.
+        PRE_TOKENIZER => matches!(value.as_str(), Some("default" | "falcon_e")),
         _ => false,
     };
     old.iter().all(|(key, value)| {
@@ -113,10 +114,20 @@ fn adds_no_setting(old: &Gguf, new: &Gguf) -> Result<bool> {
     let new = new.model(None)?;
     let is_understood = |model: &Model| model.architecture.is_ok() && model.vocabulary.is_ok();
     Ok(old.architecture().ok() == new.architecture().ok()
-        && old.vocabulary().ok() == new.vocabulary().ok()
+        && as_first_recorded(&old) == as_first_recorded(&new)
         && old.activations == new.activations
         && (is_understood(&new)
             || added.all(|(key, _)| only_describes(key) || key == PRE_TOKENIZER)))
+}
+
+/// The vocabulary without what the first release could not record. A rerun adds that.
+fn as_first_recorded(model: &Model) -> Option<Vocabulary> {
+    let mut vocabulary = model.vocabulary().ok()?.clone();
+    vocabulary.hides_bos_from_templates = false;
+    if let Segmenter::Pieces { prefix_before_space, .. } = &mut vocabulary.segmenter {
+        *prefix_before_space = false;
+    }
+    Some(vocabulary)
 }
 
 fn same_tensors(old: &[Stored], new: &[Stored], progress: &Progress) -> Result<bool> {

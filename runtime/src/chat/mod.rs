@@ -4,7 +4,7 @@ mod jinja;
 #[cfg(test)]
 mod tests;
 
-use tritpack_ternary::{Code, Error, Result, Vocabulary};
+use tritpack_ternary::{Code, Error, Result, Vocabulary, Warning};
 
 use self::jinja::Input;
 
@@ -39,6 +39,17 @@ pub(crate) fn render_conversation(vocabulary: &Vocabulary, messages: &[Message])
         .filter_map(|(name, id)| Some((name, vocabulary.tokens[id? as usize].as_str())));
     jinja::render(template, &variables(messages, special_tokens))
         .map_err(|error| error.at("the chat template fails").with_hint(HINT))
+}
+
+/// A warning for each template of `vocabulary` that cannot be read.
+pub fn check_templates(vocabulary: &Vocabulary) -> Vec<Warning> {
+    let check = |(name, template): &(String, String)| {
+        let error = jinja::check_syntax(template).err()?;
+        let place = if name == "default" { "chat_template.jinja or `chat_template`" } else { name };
+        let message = format!("the chat template ({place:.100}) cannot be read: {error}");
+        Some(Warning::new(Code::InvalidChatTemplate, message))
+    };
+    vocabulary.templates.iter().filter_map(check).collect()
 }
 
 /// What transformers gives a template.

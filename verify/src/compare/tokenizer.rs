@@ -42,10 +42,21 @@ fn keyed_stops(model: &Model) -> Vec<u32> {
 pub(crate) fn vocabularies(a: &Model, b: &Model) -> Option<Findings> {
     let beyond_gguf = Weight::only_if(!is_foreign(a) && !is_foreign(b));
     let wanted = |key: &str| key.starts_with("tokenizer.") && !key.starts_with(TEMPLATE_KEYS);
+    let records_space = |model: &Model| {
+        let keys = model.metadata.as_ref();
+        keys.is_none_or(|keys| keys.value("tritpack.tokenizer.prefix_before_space").is_some())
+    };
+    let space_before_space = Weight::only_if(records_space(a) && records_space(b));
     let keyed_stops = [a, b].map(keyed_stops);
     of_both(a, b, wanted, |a, b| {
-        let mut comparison =
-            Comparison { a, b, beyond_gguf, keyed_stops, findings: Findings::default() };
+        let mut comparison = Comparison {
+            a,
+            b,
+            beyond_gguf,
+            space_before_space,
+            keyed_stops,
+            findings: Findings::default(),
+        };
         comparison.tokens();
         comparison.segmenters();
         comparison.roles();
@@ -95,6 +106,8 @@ struct Comparison<'a> {
     b: &'a Vocabulary,
     /// The weight of a difference in what only tritpack's own keys record.
     beyond_gguf: Weight,
+    /// The weight of a difference in that rule, which the first release did not record.
+    space_before_space: Weight,
     keyed_stops: [Vec<u32>; 2],
     findings: Findings,
 }
@@ -159,8 +172,7 @@ impl Comparison<'_> {
                         a_after,
                         b_after,
                     );
-                    // The first release could not record that this space is left out.
-                    let weight = if *a_before { Note } else { beyond_gguf };
+                    let weight = self.space_before_space;
                     findings.compare(weight, "the space before a space", a_before, b_before);
                 }
                 self.scores(a, b);

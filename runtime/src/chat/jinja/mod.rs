@@ -67,11 +67,23 @@ impl Input<'_> {
     }
 }
 
-/// Renders `source`, on a thread of its own so that the caller's stack may have any size.
+/// Renders `source`.
 pub(super) fn render(source: &str, variables: &[(&str, Input)]) -> Result<String> {
+    with_deep_stack(|| render_here(source, variables))
+}
+
+/// Refuses `source` if it is not a template, whatever it is given.
+pub(super) fn check_syntax(source: &str) -> Result<()> {
+    with_deep_stack(|| {
+        let budget = Budget::new(0);
+        parser::parse(lexer::tokens(source, &budget)?, &budget).map(drop)
+    })
+}
+
+/// Does `work` on a thread of its own, so that the caller's stack may have any size.
+fn with_deep_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     thread::scope(|scope| {
-        let builder = thread::Builder::new().stack_size(STACK_BYTES);
-        let thread = builder.spawn_scoped(scope, || render_here(source, variables));
+        let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
         let thread = thread.map_err(|cause| {
             Error::fault(Code::Io, format!("cannot start a thread: {cause}"), "free some memory")
         })?;
