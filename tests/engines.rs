@@ -127,13 +127,17 @@ fn ik_runs_our_iq1_bn_and_iq2_bn() {
 #[test]
 #[ignore = "needs llama.cpp in TRITPACK_LLAMA_CPP"]
 fn llama_cpp_runs_every_family_that_we_say_it_does() {
-    Engine::llama_cpp().assert_runs_all_that_we_say_it_does(&["bitnet", "bitnet-master"]);
+    Engine::llama_cpp().assert_runs_all_that_we_say_it_does(&[
+        "bitnet",
+        "bitnet-master",
+        "mistral",
+    ]);
 }
 
 #[test]
 #[ignore = "needs ik_llama.cpp in TRITPACK_IK_LLAMA_CPP"]
 fn ik_runs_every_family_that_we_say_it_does() {
-    Engine::ik().assert_runs_all_that_we_say_it_does(&["bitcpm"]);
+    Engine::ik().assert_runs_all_that_we_say_it_does(&["bitcpm", "mistral"]);
 }
 
 #[test]

@@ -28,7 +28,9 @@ fn digest_of_shapes<'a>(entries: impl Iterator<Item = &'a Entry>) -> u64 {
     let digests = entries.map(|entry| {
         let mut hasher = XxHash3_64::new();
         hasher.write(entry.name.as_bytes());
-        entry.dimensions.iter().for_each(|length| hasher.write(&length.to_le_bytes()));
+        // ggml drops outer dimensions of one when it rewrites a file.
+        let dimensions = entry.dimensions.iter().skip_while(|&&length| length == 1);
+        dimensions.for_each(|length| hasher.write(&length.to_le_bytes()));
         hasher.finish()
     });
     digests.fold(0, u64::wrapping_add)
