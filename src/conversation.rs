@@ -1,8 +1,9 @@
 //! A chat that keeps what the model has computed from one turn to the next.
 
 use serde::Serialize;
-use tritpack_runtime::{Engine, Message, Tokenizer};
+use tritpack_runtime::Engine;
 use tritpack_serve::{Event, Scheduler, Size};
+use tritpack_text::{Message, Tokenizer};
 
 use crate::decode::Opened;
 use crate::generate::Draft;

@@ -4,8 +4,9 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use serde::Serialize;
-use tritpack_runtime::{Engine, Settings, Tokenizer, check_device};
+use tritpack_runtime::{Engine, Settings, check_device};
 use tritpack_ternary::Model;
+use tritpack_text::Tokenizer;
 
 use crate::{Activations, Context, Device, Error, Layout, Progress, Result, Source, Warning};
 

@@ -1,8 +1,9 @@
 //! Continuing and scoring texts, one or many at a time.
 
 use serde::Serialize;
-use tritpack_runtime::{Engine, Sampling, Tokenizer, check_length};
+use tritpack_runtime::{Engine, Sampling, check_length};
 use tritpack_serve::{Event, Prompt, Request, Scheduler, Size};
+use tritpack_text::Tokenizer;
 
 use crate::{Context, Decoder, Result};
 

@@ -7,7 +7,6 @@ pub mod steps;
 
 mod backend;
 mod batch;
-mod chat;
 mod cpu;
 mod cuda;
 mod decoder;
@@ -18,14 +17,12 @@ mod sampler;
 mod score;
 mod settings;
 mod shard;
-mod tokenizer;
 mod trace;
 #[cfg_attr(not(feature = "wgpu"), path = "no_wgpu.rs")]
 mod wgpu;
 
 pub use backend::Footprint;
 pub use batch::{Batch, Sequence, Snapshot, Wanted};
-pub use chat::{Message, check_templates, render_turns};
 pub use decoder::Decoder;
 pub use engine::{Engine, check_length, fingerprint};
 pub use ranks::{Ranks, Traffic, launch};
@@ -33,5 +30,4 @@ pub use rope::RopeClass;
 pub use sampler::{Sampler, Sampling};
 pub use score::{Divergence, Score, Surprise, likeliest, log_total, perplexity, windows};
 pub use settings::{Device, Settings, check_device};
-pub use tokenizer::{Tokenizer, probe_tokenizer};
 pub use trace::{Output, Record, Rounding};

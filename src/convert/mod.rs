@@ -87,10 +87,10 @@ fn write(
     let (model, mut warnings) = prepare(opened, options, progress)?;
     let (surveys, probed) = rayon::join(
         || tritpack_packer::survey(&model, progress),
-        || opened.vocabulary().map_or(Ok(Vec::new()), tritpack_runtime::probe_tokenizer),
+        || opened.vocabulary().map_or(Ok(Vec::new()), tritpack_text::probe_tokenizer),
     );
     let surveys = surveys.into_iter().map(Option::transpose).collect::<Result<Vec<_>>>()?;
-    let templates = model.vocabulary().map_or(Vec::new(), tritpack_runtime::check_templates);
+    let templates = model.vocabulary().map_or(Vec::new(), tritpack_text::check_templates);
     warnings.extend(probed?.into_iter().chain(templates).chain(options.output_warning()));
     let plans = plan(&model, &surveys, options, progress)?;
 

@@ -1,7 +1,7 @@
 //! Several texts and log-probabilities, through the supported interface.
 
 use tritpack::{Context, DecodeOptions, Decoder, GenerateOptions, Source};
-use tritpack_runtime::Tokenizer;
+use tritpack_text::Tokenizer;
 
 use super::{FAMILIES, open};
 use crate::support::{expected_logprobs, expected_tokens, testdata};

@@ -2,8 +2,9 @@
 
 use rayon::prelude::*;
 use serde::Serialize;
-use tritpack_runtime::{Divergence, Ranks, Tokenizer};
+use tritpack_runtime::{Divergence, Ranks};
 use tritpack_ternary::{Code, Error, Model, Progress, Result, Warning};
+use tritpack_text::Tokenizer;
 
 use crate::compare::{self, Changes, Findings, Pair, ScaleRounding, Setting};
 use crate::{reference, text};

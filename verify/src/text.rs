@@ -1,7 +1,8 @@
 //! The text that a model is decoded on.
 
-use tritpack_runtime::{Tokenizer, check_length, windows};
+use tritpack_runtime::{check_length, windows};
 use tritpack_ternary::{Architecture, Result};
+use tritpack_text::Tokenizer;
 
 /// From the King James Bible, Lincoln and Austen: plain prose that any English model can follow.
 pub(crate) const BUILT_IN: &str = "In the beginning God created the heaven and the earth. And the \

@@ -1,8 +1,9 @@
 //! Makes every check that can be made, from the file's bytes to its predictions.
 
 use tritpack_packer::Gguf;
-use tritpack_runtime::{Decoder, Ranks, Tokenizer, fingerprint};
+use tritpack_runtime::{Decoder, Ranks, fingerprint};
 use tritpack_ternary::{Code, Error, Model, Progress, Result, Warning};
+use tritpack_text::Tokenizer;
 
 use crate::checks::logits::Changed;
 use crate::checks::weights::{damage, is_damage};

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tritpack_runtime::{Score, Tokenizer};
+use tritpack_runtime::Score;
+use tritpack_text::Tokenizer;
 
 use super::desk::Ticket;
 use super::failure::{Failure, Outcome};

@@ -1,7 +1,8 @@
 //! Log-probabilities, in the three layouts that clients know.
 
 use serde::{Serialize, Serializer};
-use tritpack_runtime::{Score, Tokenizer};
+use tritpack_runtime::Score;
+use tritpack_text::Tokenizer;
 
 use super::answer::Scored;
 use super::question::Shape;

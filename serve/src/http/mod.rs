@@ -23,8 +23,9 @@ use std::io;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use tritpack_runtime::{Engine, Ranks, Tokenizer};
+use tritpack_runtime::{Engine, Ranks};
 use tritpack_ternary::{Code, Error, Progress, Result};
+use tritpack_text::Tokenizer;
 
 pub use self::access::{KEY_VARIABLE, Key, Listener};
 use self::desk::{Desk, Order};

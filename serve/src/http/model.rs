@@ -3,7 +3,7 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
-use tritpack_runtime::Tokenizer;
+use tritpack_text::Tokenizer;
 
 use super::failure::{Failure, Outcome};
 use super::fields::Fields;

@@ -1,7 +1,7 @@
 //! A request's `prompt` or `messages`, as tokens.
 
 use serde_json::{Value, json};
-use tritpack_runtime::Message;
+use tritpack_text::Message;
 
 use super::failure::{Failure, Outcome};
 use super::fields::Fields;

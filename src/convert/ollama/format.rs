@@ -158,7 +158,7 @@ fn mark(place: usize) -> String {
 
 fn render(vocabulary: &Vocabulary, messages: &[(Role, String)]) -> Result<String, String> {
     let messages = messages.iter().map(|(role, content)| (role.name(), content.as_str()));
-    tritpack_runtime::render_turns(vocabulary, messages).map_err(|error| error.to_string())
+    tritpack_text::render_turns(vocabulary, messages).map_err(|error| error.to_string())
 }
 
 /// How the template writes a message of `role` after one of `after`, if it does.

@@ -1,8 +1,8 @@
 //! The checks of everything but the weights: the tokenizer alone, and all against the source.
 
-use tritpack_runtime::Tokenizer;
 use tritpack_ternary::text::list;
 use tritpack_ternary::{Change, Error, Model, Result};
+use tritpack_text::Tokenizer;
 
 use super::weights::is_damage;
 use crate::compare::{self, Findings, Setting};

@@ -13,8 +13,9 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::json;
-use tritpack_runtime::{Decoder, Divergence, Tokenizer, likeliest, log_total};
+use tritpack_runtime::{Decoder, Divergence, likeliest, log_total};
 use tritpack_ternary::{Code, Error, Model, Progress, Result, RopeScaling, Warning};
+use tritpack_text::Tokenizer;
 
 use self::client::Client;
 use super::{USUAL_KL, judge};
