@@ -40,11 +40,12 @@ pub const TOKENS: Limit = Limit { what: "the size of the vocabulary", max: 4_000
 pub const SAVED_VALUES: Limit = Limit { what: "the number of values", max: 1 << 29 };
 /// How many times larger than its zstd file a GGUF may be.
 pub const ZSTD_EXPANSION: Limit = Limit { what: "the zstd expansion ratio", max: 256 };
-/// Instructions that rendering a chat template may take.
-pub const TEMPLATE_STEPS: Limit = Limit { what: "the chat template's work", max: 1_000_000 };
-/// The bytes that rendering a chat template may read and write, apart from the conversation's.
-pub const TEMPLATE_WORK_BYTES: Limit = Limit { what: "the chat template's memory", max: 64 << 20 };
-/// Brackets, blocks, calls and values within each other in a chat template. Python stops there too.
+/// Names, literals, operators and stretches of text in a chat template.
+pub const TEMPLATE_TOKENS: Limit = Limit { what: "the chat template's length", max: 250_000 };
+/// The steps that rendering a chat template may take, apart from those that the conversation adds.
+/// Building 64 bytes is a step too, so this also bounds its memory.
+pub const TEMPLATE_STEPS: Limit = Limit { what: "the chat template's work", max: 2_000_000 };
+/// Operators, branches and values within each other in a chat template. Python stops there too.
 pub const TEMPLATE_DEPTH: Limit = Limit { what: "the chat template's nesting", max: 1000 };
 /// The text that a chat template may add to a message.
 pub const TEMPLATE_BYTES: Limit = Limit { what: "the chat template's output", max: 1 << 20 };

@@ -34,6 +34,17 @@ def encode(text: str) -> list[int]:
     return AutoTokenizer.from_pretrained(FOLDER).encode(text)
 
 
+def encode_and_prompt(text: str, *folders: str) -> list[list[list[int]]]:
+    """For each folder, the ids of `text` and those of a short conversation."""
+    from transformers import AutoTokenizer
+
+    chat = [{"role": "user", "content": "hi"}]
+    return [
+        [t.encode(text), t.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]]
+        for t in map(AutoTokenizer.from_pretrained, folders)
+    ]
+
+
 def save_random(graph: str, settings: str, text: str) -> list[int]:
     """Saves a dense model and the tokenizer anew, and their logits for `text` as `truth.npy`."""
     import numpy as np

@@ -102,6 +102,10 @@ fn the_specs_of_a_sentencepiece_model_are_read_or_named() {
     with_spec(2, &[0xc0, 0x01, 1])
         .is_refused("unsupported_tokenizer", "treat_whitespace_as_suffix");
     with_spec(3, &[5 << 3, 0]).is_refused("unsupported_tokenizer", "escape_whitespaces");
+    with_spec(3, &[4 << 3, 1]).warns("setting_ignored", "remove_extra_whitespaces");
+    with_spec(3, &[4 << 3, 1])
+        .set(SETTINGS, json!({ "tokenizer_class": "PreTrainedTokenizerFast" }))
+        .is_refused("unsupported_tokenizer", "remove_extra_whitespaces");
     with_spec(3, &[9 << 3, 1]).warns("unknown_setting", "normalizer_spec field 9");
     with_spec(5, &[2 << 3 | 2, 1, 0]).warns("setting_ignored", "denormalizer_spec");
 }
@@ -109,9 +113,18 @@ fn the_specs_of_a_sentencepiece_model_are_read_or_named() {
 #[test]
 fn a_setting_that_is_not_applied_is_refused_or_named() {
     let llama3 = || Checkpoint::of("llama3");
+    for (key, value) in [
+        ("split_special_tokens", json!(true)),
+        ("sanitize_control_tokens", json!(true)),
+        ("chat_template_type", json!("deepseek_v32")),
+        ("tokenizer_class", json!("GemmaTokenizerFast")),
+    ] {
+        llama3().set(SETTINGS, json!({ key: value })).is_refused("unsupported_tokenizer", key);
+    }
     llama3()
-        .set(SETTINGS, json!({ "split_special_tokens": true }))
-        .is_refused("unsupported_tokenizer", "split_special_tokens");
+        .set(SETTINGS, json!({ "auto_map": { "AutoTokenizer": ["own.OwnTokenizer", null] } }))
+        .write("own.py", "")
+        .is_refused("unsupported_tokenizer", "own.py");
     llama3()
         .set(SETTINGS, json!({ "tokenizer_class": "GPT2TokenizerFast", "add_prefix_space": true }))
         .is_refused("unsupported_tokenizer", "add_prefix_space");
@@ -120,7 +133,7 @@ fn a_setting_that_is_not_applied_is_refused_or_named() {
         .warns("setting_ignored", "dropout");
     llama3()
         .set("tokenizer.json", json!({ "decoder": { "type": "WordPiece" } }))
-        .warns("setting_ignored", "WordPiece");
+        .is_refused("unsupported_tokenizer", "WordPiece");
     llama3()
         .write(GENERATION, r#"{"suppress_tokens": [7]}"#)
         .warns("setting_ignored", "suppress_tokens");
@@ -197,9 +210,6 @@ fn a_stop_that_does_not_reach_the_file_is_named() {
     assert!(
         generating(json!({ "eos_token_id": [503, 7, 8] })).warnings("stop_token_lost").is_empty()
     );
-    Checkpoint::of("llama3")
-        .set(SETTINGS, json!({ "eos_token": "<|fin|>" }))
-        .warns("stop_token_lost", "<|fin|>");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use super::Checkpoint;
-use super::tokenizer_files::with_spec;
+use crate::formats::raw::Raw;
 use crate::support::testdata;
 
 const MARK: &str = "\u{2581}";
@@ -37,17 +37,46 @@ fn a_difference_that_no_known_setting_explains_is_refused() {
 }
 
 #[test]
-fn a_setting_that_gguf_cannot_express_is_warned_of_with_an_example() {
+fn a_setting_that_gguf_cannot_express_is_refused_with_an_example() {
     let token = json!({ "id": 502, "content": "<pad>", "normalized": true });
     normalizing(&[prepend(), replace()])
         .edit("tokenizer.json", |file| file["added_tokens"].as_array_mut().unwrap().push(token))
-        .warns("tokenizer_approximated", "`normalized`: \"one<pad>two <pad> three\" is [");
-    with_spec(3, &[4 << 3, 1]).warns("tokenizer_approximated", "\" a leading space\" is [");
+        .is_refused("tokenizer_differs", "`normalized`: \"one<pad>two <pad> three\" is [");
 }
 
 #[test]
-fn a_damaged_character_map_is_named() {
-    with_spec(3, &[2 << 3 | 2, 5, 200, 0, 0, 0, 1]).warns("tokenizer_not_probed", "charsmap");
+fn merges_that_scores_cannot_stand_for_are_refused() {
+    let with_merges = |merges: Value| {
+        normalizing(&[prepend(), replace()]).edit("tokenizer.json", |file| {
+            let tokens = ["<unk>", "<s>", "</s>", MARK, "x", "y", "z", "xy", "yz", "xyz"];
+            file["model"]["vocab"] = tokens.into_iter().zip(0..).collect();
+            file["model"]["merges"] = merges;
+        })
+    };
+    // Here `x` and `yz` never meet, so it is no matter that scores would join them.
+    with_merges(json!(["x y", "y z", "xy z"])).convert(&[]).exits(0);
+    with_merges(json!(["y z", "x y", "xy z"])).is_refused("tokenizer_differs", "\"xyz\"");
+}
+
+#[test]
+fn a_gguf_without_a_pre_tokenizer_gets_one_only_by_its_vocabulary_or_on_request() {
+    let checkpoint = Checkpoint::of("qwen2");
+    let sandbox = &checkpoint.0;
+    let ids = checkpoint.encode("year 100");
+    let mut raw = Raw::read_as_foreign(sandbox.path("out.gguf"));
+    raw.keys.retain(|(key, _)| key != "tokenizer.ggml.pre");
+    raw.write(sandbox.path("llama3.gguf"));
+    let run = |file| sandbox.run(["run", file, "-p", "year 100", "-n", "0", "--json"]);
+    run("llama3.gguf").exits(0).says("`llama-bpe` is assumed");
+
+    let mut bytes = fs::read(sandbox.path("llama3.gguf")).unwrap();
+    let at = bytes.windows(13).position(|text| text == b"begin_of_text").unwrap();
+    bytes[at] = b'B';
+    fs::write(sandbox.path("other.gguf"), bytes).unwrap();
+    run("other.gguf").refuses("--set tokenizer.ggml.pre=NAME");
+    let set = ["pack", "other.gguf", "-o", "named.gguf", "--set", "tokenizer.ggml.pre=qwen2"];
+    sandbox.run(set).exits(0);
+    assert_eq!(run("named.gguf").exits(0).json()["prompt_token_ids"], ids);
 }
 
 /// The ids are SentencePiece's and llama.cpp's. 437 is the space alone.

@@ -1,5 +1,7 @@
 //! Tokenizers, their special tokens and their templates, wherever a checkpoint keeps them.
 
+mod as_transformers;
+
 use std::fs;
 
 use serde_json::{Value, json};
@@ -25,9 +27,18 @@ fn generation_stops_at_a_token_that_only_generation_config_names() {
 fn rows_without_a_token_are_padded_and_added_tokens_without_a_row_are_left_out() {
     let clean = Gguf::of("bonsai");
     assert!(clean.mentions("[PAD511]"));
-    let checkpoint = Checkpoint::of("bonsai").write("added_tokens.json", r#"{"<pad>": 512}"#);
-    checkpoint.convert(&[]).exits(0).says("no row in the embedding");
-    assert_eq!(checkpoint.gguf(&[]), clean);
+    let added: Value = (505..513).map(|id| (format!("<t{id}>"), id)).collect();
+    let checkpoint = Checkpoint::of("bonsai").write("added_tokens.json", added.to_string());
+    checkpoint.warns("tokens_without_rows", "from id 512 on");
+    let file = checkpoint.gguf(&[]);
+    assert!(file.mentions("<t511>") && !file.mentions("<t512>"));
+
+    let without_row = || Checkpoint::of("bonsai").write("added_tokens.json", added.to_string());
+    without_row().write("chat_template.jinja", "<t512>").is_refused("inconsistent", "`<t512>`");
+    without_row()
+        .set("tokenizer_config.json", json!({ "eos_token": "<end>" }))
+        .write("chat_template.jinja", "{{ eos_token }}")
+        .is_refused("inconsistent", "`<end>`");
 }
 
 #[test]
@@ -52,11 +63,38 @@ fn a_template_reads_the_same_from_each_of_its_places() {
     let checkpoint = checkpoint.remove("chat_template.jinja").set("tokenizer_config.json", listed);
     assert_eq!(checkpoint.gguf(&[]), clean);
     let checkpoint = checkpoint
-        .set("tokenizer_config.json", json!({ "chat_template": "an older one" }))
+        .set("tokenizer_config.json", json!({ "chat_template": null }))
         .write("chat_template.json", json!({ "chat_template": template }).to_string());
     assert_eq!(checkpoint.gguf(&[]), clean);
+    let older = json!({ "chat_template": { "default": "an older one", "rag": "and another" } });
+    let checkpoint =
+        checkpoint.set("tokenizer_config.json", older).write("chat_template.jinja", template);
+    assert_eq!(checkpoint.gguf(&[]), clean);
+    checkpoint.warns("setting_ignored", "`rag`");
     let checkpoint = checkpoint.write("additional_chat_templates/tool_use.jinja", "tools");
     assert!(checkpoint.gguf(&[]).mentions("tokenizer.chat_template.tool_use"));
+}
+
+#[test]
+fn a_template_that_is_set_must_give_a_prompt() {
+    let checkpoint = Checkpoint::of("qwen2");
+    let set = |key: &str, template: &str| {
+        checkpoint.convert(&["--dry-run", "--set", &format!("tokenizer.{key}={template}")])
+    };
+    for (template, cause) in [
+        ("chat.jinja", "no Jinja template"),
+        ("", "no Jinja template"),
+        ("{% for %}", "does not render"),
+        ("{{ messages[0].content | nope }}", "nope"),
+        ("{{ raise_exception('never') }}", "never"),
+        ("{% for m in message %}{{ m.content }}{% endfor %}", "drops the user's message"),
+        ("{{ messages[0].content }}{{ sep_token }}", "`sep_token`"),
+    ] {
+        set("chat_template", template).refuses(cause).says("=@FILE");
+    }
+    set("chat_template.rag", "{{ documents }}").refuses("drops the user's message");
+    set("chat_template", "{{ messages[1].content | upper }}").exits(0);
+    set("chat_template.tool_use", "{{ tools | length }}{{ messages[-1].content }}").exits(0);
 }
 
 #[test]
@@ -116,16 +154,14 @@ fn a_template_gets_no_start_token_that_only_the_model_s_config_names() {
 }
 
 #[test]
-fn what_transformers_reads_otherwise_is_warned_of_by_name() {
+fn what_is_passed_over_or_broken_in_the_source_too_is_warned_of_by_name() {
     let tokenizer = |settings| Checkpoint::of("trilm").set("tokenizer_config.json", settings);
     let template = |text| Checkpoint::of("qwen2").write("chat_template.jinja", text);
     let yarn = json!({ "type": "yarn", "factor": 4, "original_max_position_embeddings": 64 });
     let cases = [
         (tokenizer(json!({ "tokenizer_class": "Qwen2Tokenizer" })), "`Qwen2Tokenizer`"),
-        (
-            template("{{ sep_token }}").set("tokenizer_config.json", json!({ "sep_token": "!" })),
-            "`sep_token`",
-        ),
+        (tokenizer(json!({ "tokenizer_class": "GPT2Tokenizer" })), "`GPT2Tokenizer`"),
+        (Checkpoint::of("qwen2").write("added_tokens.json", r#"{"<a>": 509}"#), "505, not 509"),
         (template("{% for m in messages %}{{ m.conte"), "cannot be read"),
         (template(""), "is empty"),
         (Checkpoint::of("qwen2").configure(json!({ "rope_scaling": yarn })), "`rope_theta`"),
@@ -140,4 +176,28 @@ fn a_stale_added_tokens_file_is_passed_over_as_in_transformers() {
     let checkpoint = Checkpoint::of("mistral");
     let clean = checkpoint.gguf(&[]);
     assert_eq!(checkpoint.write("added_tokens.json", r#"{ "<tool>": 500 }"#).gguf(&[]), clean);
+}
+
+/// transformers 5 would drop the stage that cuts off digits, which SmolLM was trained with.
+#[test]
+fn gpt2_s_class_leaves_the_stages_to_the_file() {
+    let text = "year  100";
+    let generic = json!({ "tokenizer_class": "GPT2Tokenizer" });
+    let checkpoint = Checkpoint::of("catq").set("tokenizer_config.json", generic);
+    assert_eq!(checkpoint.encode(text), Checkpoint::of("catq").encode(text));
+    assert!(checkpoint.gguf(&[]).mentions("smollm"));
+}
+
+#[test]
+fn qwen3_5_s_published_settings_give_no_warning() {
+    let settings = json!({
+        "tokenizer_class": "Qwen2Tokenizer", "pretokenize_regex": "\\p{L}+", "bos_token": null,
+        "extra_special_tokens": { "image_token": "<think>" },
+    });
+    for model in ["qwen35", "bonsai2-mlx"] {
+        let checkpoint = Checkpoint::of(model).set("tokenizer_config.json", settings.clone());
+        let report = checkpoint.convert(&["--json"]).exits(0).json();
+        assert!(!report["warnings"].to_string().contains("token"), "{report}");
+        assert!(!checkpoint.gguf(&[]).mentions("qwen2"));
+    }
 }

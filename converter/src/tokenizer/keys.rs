@@ -82,7 +82,7 @@ pub(super) const SETTINGS: KeyTable = table(&[
     SPECIAL_TOKENS,
     (Honoured, &["model_specific_special_tokens", "added_tokens_decoder", "chat_template"]),
     (Honoured, &["add_bos_token", "add_eos_token", "add_prefix_space", "legacy"]),
-    (Honoured, &["tokenizer_class", "auto_map", "sp_model_kwargs"]),
+    (Honoured, &["tokenizer_class", "auto_map", "sp_model_kwargs", "fix_mistral_regex"]),
     (
         Harmless("it shapes batches, and tritpack neither pads nor truncates"),
         &[
@@ -111,6 +111,7 @@ pub(super) const SETTINGS: KeyTable = table(&[
             "errors",
             "response_schema",
             "response_template",
+            "tool_parser_type",
         ],
     ),
     (
@@ -138,7 +139,13 @@ pub(super) const SETTINGS: KeyTable = table(&[
     (Harmless("it repeats the number of tokens"), &["vocab_size"]),
     (Harmless("it served a built-in template that is gone"), &["use_default_system_prompt"]),
     (Harmless("only `sanitize_control_tokens` reads it"), &["chat_control_tokens"]),
-    (RefusedUnless(Neutral::Off), &["split_special_tokens"]),
+    (Harmless("it repeats the pre-tokenizer, and no loader reads it"), &["pretokenize_regex"]),
+    (RefusedUnless(Neutral::Off), &["split_special_tokens", "sanitize_control_tokens"]),
+    // Each of these puts another tokenizer or template in place of the files'. The last is mlx-lm's.
+    (
+        RefusedUnless(Neutral::Off),
+        &["fast_tokenizer_files", "init_inputs", "gguf_file", "chat_template_type"],
+    ),
 ]);
 
 /// `sp_model_kwargs`, all of which change how SentencePiece encodes.

@@ -10,12 +10,15 @@ mod pair;
 mod pieces;
 mod pipeline;
 mod roles;
+mod scores;
 mod table;
 mod templates;
+mod variables;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
+use serde_json::{Map, Value};
 use tritpack_ternary::limits::{SETTINGS_BYTES, TEXT_BYTES};
 use tritpack_ternary::{Code, Error, Original, Result, Segmenter, TokenKind, Vocabulary, Warning};
 
@@ -23,6 +26,7 @@ use crate::json::{Document, Node, is_present};
 use class::TokenizerClass;
 pub(crate) use pieces::ADDED_SCORE;
 pub(crate) use pipeline::SPACE;
+use roles::Roles;
 use table::{Added, Finished, Table};
 
 const UNSUPPORTED: Code = Code::UnsupportedTokenizer;
@@ -43,8 +47,10 @@ struct Core {
     segmenter: Segmenter,
     original: Original,
     wrapping: Wrapping,
-    /// The start, end, unknown and padding tokens, unless the settings name others.
-    defaults: [Option<u32>; 4],
+    /// The ids of the start, end, unknown and padding tokens, unless others have those roles.
+    default_ids: [Option<u32>; 4],
+    /// The tokens that have those four roles, unless the settings say otherwise.
+    default_roles: [Option<String>; 4],
 }
 
 /// What decides the tokens that encoding puts before and after a text.
@@ -85,12 +91,18 @@ fn assemble(
     let settings = settings.root();
     keys::review_beside_roles(&keys::SETTINGS, settings, warnings)?;
     keys::SENTENCEPIECE_OPTIONS.review(settings.at("sp_model_kwargs"), warnings)?;
-    let class = TokenizerClass::read(settings, config, warnings)?;
-    let Core { mut table, mut segmenter, mut original, wrapping, defaults } =
+    let class = TokenizerClass::read(folder, settings, config, warnings)?;
+    let Core { mut table, mut segmenter, mut original, wrapping, default_ids, default_roles } =
         core(folder, Setup { settings, class, rows }, warnings)?;
     add_listed_tokens(folder, settings, &mut table, warnings)?;
+    let Roles { keyed, variables } = roles(folder, settings, default_roles, &mut table, warnings)?;
     let [bos, eos, unknown, padding] =
-        roles::assign(folder, settings, defaults, &mut table, warnings)?;
+        std::array::from_fn(|role| keyed[role].or(default_ids[role]));
+    let templates = templates::read(folder, settings, warnings)?;
+    for (_, template) in &templates {
+        let names = variables::names_to_define(template);
+        table.check_rows(template, names.into_iter().filter_map(|name| variables.get(name)))?;
+    }
     let Finished { tokens, mut kinds, strips, normalized } = table.finish(warnings);
 
     if let Original::Pipeline(pipeline) = &mut original {
@@ -106,13 +118,12 @@ fn assemble(
         Wrapping::Fixed(ids) => ids,
         Wrapping::Optional | Wrapping::Expected => [None; 2],
     };
-    let [add_bos, add_eos] = added_ends(wrapping, settings, warnings)?;
+    let [add_bos, add_eos] = added_ends(wrapping, settings, &variables, warnings)?;
     let configured_bos = config.at("bos_token_id").items();
     let configured_bos = configured_bos.filter_map(|id| generation::token_id(id, &tokens)).last();
-    let templates = templates::read(folder, settings, warnings)?;
     let asks_for_bos = templates.iter().any(|(_, template)| template.contains("bos_token"));
     let own_stops = [last, eos].into_iter().flatten();
-    Ok(Vocabulary {
+    let mut vocabulary = Vocabulary {
         stops: generation::stops(folder, config, own_stops, &tokens, warnings)?,
         tokens,
         kinds,
@@ -128,7 +139,9 @@ fn assemble(
         strips,
         templates,
         original: Some(original),
-    })
+    };
+    variables::define(&mut vocabulary, &variables);
+    Ok(vocabulary)
 }
 
 fn core(folder: &Path, setup: Setup, warnings: &mut Vec<Warning>) -> Result<Core> {
@@ -144,7 +157,8 @@ fn core(folder: &Path, setup: Setup, warnings: &mut Vec<Warning>) -> Result<Core
         pieces::read(&model, setup, warnings)
     } else {
         let message = "it holds neither `tokenizer.json` nor `tokenizer.model` nor `vocab.json`";
-        let hint = "save the model's tokenizer there with `save_pretrained`";
+        let hint = "pass --tokenizer with the folder or the `hf:` repository of the model that this \
+                    one was trained from";
         Err(Error::refused(Code::MissingTokenizer, message, hint).in_file(folder))
     }
 }
@@ -157,24 +171,44 @@ fn add_listed_tokens(
     warnings: &mut Vec<Warning>,
 ) -> Result<()> {
     let older = Document::read(folder, "added_tokens.json", SETTINGS_BYTES)?;
-    for token in older.root().members() {
-        let token = Added::plain(token.require()?, token.key);
-        // transformers passes over the older file if the newer one lists the added tokens.
-        if !settings.at("added_tokens_decoder").is_set() {
-            table.add(&token)?;
-        }
+    let listed = keys::object(settings.at("added_tokens_decoder"))?;
+    let mut tokens = Vec::new();
+    // transformers passes over the older file if the newer one lists the added tokens.
+    for token in older.root().members().filter(|_| !listed.is_set()) {
+        tokens.push(Added::plain(token.require()?, token.key));
     }
-    for token in keys::object(settings.at("added_tokens_decoder"))?.members() {
+    for token in listed.members() {
         let id = token.key.parse().map_err(|_| token.invalid("listed under its id"))?;
-        table.add(&Added::read(id, token, warnings)?)?;
+        tokens.push(Added::read(id, token, warnings)?);
     }
-    Ok(())
+    tokens.sort_by_key(|token| token.id);
+    tokens.iter().try_for_each(|token| table.add(token))
+}
+
+/// Gives tokens the roles that the settings name, or else `defaults`.
+fn roles(
+    folder: &Path,
+    settings: Node,
+    defaults: [Option<String>; 4],
+    table: &mut Table,
+    warnings: &mut Vec<Warning>,
+) -> Result<Roles> {
+    let defaults = roles::KEYED.map(String::from).into_iter().zip(defaults.map(Value::from));
+    let defaults = Document::of("the tokenizer's class", defaults.collect());
+    let mut map = Document::read(folder, "special_tokens_map.json", SETTINGS_BYTES)?;
+    keys::review_beside_roles(&keys::ROLES, map.root(), warnings)?;
+    // transformers passes over this older file too if the newer one lists the added tokens.
+    if settings.at("added_tokens_decoder").is_set() {
+        map = Document::of("special_tokens_map.json", Map::new());
+    }
+    roles::assign([defaults.root(), settings, map.root()], table, warnings)
 }
 
 /// Whether a text gets the start token before it, and the end token after it.
 fn added_ends(
     wrapping: Wrapping,
     settings: Node,
+    roles: &BTreeMap<String, String>,
     warnings: &mut Vec<Warning>,
 ) -> Result<[bool; 2]> {
     if let Wrapping::Fixed(ids) = wrapping {
@@ -186,5 +220,8 @@ fn added_ends(
                        token, as in transformers 5; set it if the model was trained with one";
         warnings.push(Warning::new(Code::StartTokenUnstated, message));
     }
-    Ok([add_bos.unwrap_or(false), settings.at("add_eos_token").get_or(false)?])
+    Ok([
+        add_bos.unwrap_or(false) && roles.contains_key("bos_token"),
+        settings.at("add_eos_token").get_or(false)? && roles.contains_key("eos_token"),
+    ])
 }

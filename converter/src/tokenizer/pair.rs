@@ -2,9 +2,8 @@
 
 use std::path::Path;
 
-use serde_json::{Value, json};
 use tritpack_ternary::limits::{self, TEXT_BYTES};
-use tritpack_ternary::{Code, Error, Result, SPLITS, Step, Warning, text};
+use tritpack_ternary::{Code, Error, Result, Warning, text};
 
 use super::class::{BYTE_LEVEL, TokenizerClass};
 use super::{Core, Setup, UNSUPPORTED, Wrapping, pipeline};
@@ -21,25 +20,21 @@ pub(super) fn read(folder: &Path, setup: Setup, warnings: &mut Vec<Warning>) -> 
              `tokenizer_config.json` is not {}",
             text::list(BYTE_LEVEL.iter().map(|class| format!("`{}`", class.name)), "or")
         );
-        let hint = "name the class there, or save the tokenizer again as `tokenizer.json`";
+        let hint = "name the class there, or pass --tokenizer with a folder that has the model's \
+                    `tokenizer.json`";
         return Err(Error::refused(UNSUPPORTED, message, hint));
     };
     let tokens = Document::read(folder, TOKENS_FILE, TEXT_BYTES)?;
     let tokens = tokens.root();
     let path = folder.join(MERGES_FILE);
     let lines = text::read(&path, TEXT_BYTES)?;
-    let splits = SPLITS.iter().filter(|split| split.name == class.split);
-    let stages: Vec<Value> = splits.flat_map(|split| split.steps).map(stage).collect();
-    let mut file = json!({
-        "normalizer": class.nfc.then(|| json!({ "type": "NFC" })),
-        "pre_tokenizer": { "type": "Sequence", "pretokenizers": stages },
-    });
+    let mut file = class.stages();
     file["model"]["merges"] = merges(&lines, tokens).map_err(|e| e.in_file(&path))?.into();
     file["model"]["vocab"] = tokens.value.clone();
 
     let mut core = pipeline::read(Node { value: &file, ..tokens }, setup, warnings)?;
     core.wrapping = Wrapping::Optional;
-    core.defaults = class.roles.map(|text| tokens.at(text?).require().ok());
+    core.default_ids = class.roles.map(|text| tokens.at(text?).require().ok());
     Ok(core)
 }
 
@@ -66,18 +61,4 @@ fn merges<'a>(lines: &'a str, tokens: Node) -> Result<Vec<&'a str>> {
         return Err(Error::damaged(Code::InvalidTokenizer, "it lists no merges"));
     }
     Ok(merges)
-}
-
-/// `step` as `tokenizer.json` spells it.
-fn stage(step: &Step) -> Value {
-    match *step {
-        Step::Pattern(pattern) => json!({
-            "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false,
-        }),
-        Step::Digits { individual } => json!({ "type": "Digits", "individual_digits": individual }),
-        Step::Punctuation => json!({ "type": "Punctuation", "behavior": "Contiguous" }),
-        Step::ByteLevel { pattern } => json!({
-            "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": pattern,
-        }),
-    }
 }

@@ -9,6 +9,7 @@ use tritpack_ternary::{
     Code, Error, InputFile, Original, ReadAt, Result, Segmenter, TokenKind, Warning, limits,
 };
 
+use super::class::TokenizerClass;
 use super::table::Table;
 use super::{Core, Setup, UNSUPPORTED, Wrapping};
 use crate::json::Node;
@@ -27,7 +28,8 @@ const SPECS: [(u32, &str, &[RangeInclusive<u32>]); 3] = [
 const PLAIN_FIELDS: [u32; 2] = [1, 4];
 
 pub(super) fn read(path: &Path, setup: Setup, warnings: &mut Vec<Warning>) -> Result<Core> {
-    let Setup { settings, rows, .. } = setup;
+    let Setup { settings, class, rows } = setup;
+    let is_llama = matches!(class, TokenizerClass::Llama);
     let model = parse(&InputFile::open(path)?, warnings).map_err(|e| e.in_file(path))?;
     let trainer = model.trainer().cloned().unwrap_or_default();
     let normalizer = model.normalizer().cloned().unwrap_or_default();
@@ -43,15 +45,24 @@ pub(super) fn read(path: &Path, setup: Setup, warnings: &mut Vec<Warning>) -> Re
         return Err(Error::unsupported(UNSUPPORTED, message).in_file(path));
     }
     if !normalizer.precompiled_charsmap().is_empty() || normalizer.remove_extra_whitespaces() {
-        let message = "`tokenizer.model` normalizes text first (`precompiled_charsmap` or \
-                       `remove_extra_whitespaces`), which GGUF engines and transformers' Llama \
-                       tokenizer do not";
-        warnings.push(Warning::new(Code::TokenizerApproximated, message));
+        let cause = "`tokenizer.model` normalizes text (`precompiled_charsmap` or \
+                     `remove_extra_whitespaces`)";
+        if !is_llama {
+            let message = format!("{cause}, which GGUF cannot express");
+            let hint = "to go without that, set `tokenizer_class` in `tokenizer_config.json` to \
+                        `LlamaTokenizer` for a Llama, or else turn it off in `tokenizer.model`";
+            return Err(Error::refused(UNSUPPORTED, message, hint));
+        }
+        let message = format!("{cause}, which is left out as transformers' `LlamaTokenizer` does");
+        warnings.push(Warning::new(Code::SettingIgnored, message));
     }
     if model.denormalizer().is_some_and(|spec| !spec.precompiled_charsmap().is_empty()) {
         let message = "`denormalizer_spec` in `tokenizer.model` rewrites decoded text, which GGUF \
                        cannot express";
         warnings.push(Warning::new(Code::SettingIgnored, message));
+    }
+    if let TokenizerClass::ByteLevel(_) = class {
+        warnings.push(class.passed_over());
     }
     let mut table = Table::new(rows);
     for (id, piece) in model.pieces().iter().enumerate() {
@@ -59,9 +70,19 @@ pub(super) fn read(path: &Path, setup: Setup, warnings: &mut Vec<Warning>) -> Re
         table.set(id, piece.piece(), kind)?;
     }
     let scores = model.pieces().iter().map(|piece| piece.score()).collect();
-    let [space_prefix, prefix_after_added] = prefixes(settings, normalizer.add_dummy_prefix())?;
+    let has_prefix = normalizer.add_dummy_prefix();
+    let [space_prefix, prefix_after_added] = match is_llama {
+        true => llama_prefixes(settings, has_prefix, warnings)?,
+        false => [has_prefix, has_prefix && settings.at("legacy").get_or(true)?],
+    };
     let [bos, eos, unknown] =
         [trainer.bos_id(), trainer.eos_id(), trainer.unk_id()].map(|id| id.try_into().ok());
+    let default_ids = [bos, eos, unknown, None];
+    let default_roles = match is_llama {
+        true => class.roles(),
+        false => default_ids.map(|id| table.text(id? as usize)),
+    };
+    let default_roles = default_roles.map(|text| text.map(String::from));
     Ok(Core {
         table,
         segmenter: Segmenter::Pieces {
@@ -75,7 +96,8 @@ pub(super) fn read(path: &Path, setup: Setup, warnings: &mut Vec<Warning>) -> Re
             removes_extra_spaces: normalizer.remove_extra_whitespaces(),
         },
         wrapping: Wrapping::Expected,
-        defaults: [bos, eos, unknown, None],
+        default_ids,
+        default_roles,
     })
 }
 
@@ -123,8 +145,20 @@ fn fields(mut message: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
 }
 
 /// Whether transformers' Llama tokenizer puts a space before the text, and after added tokens.
-pub(super) fn prefixes(settings: Node, default: bool) -> Result<[bool; 2]> {
-    let prefix = settings.at("add_prefix_space").get_or(default)?;
+/// It does not ask whether the tokenizer's file does, which is `in_file`.
+pub(super) fn llama_prefixes(
+    settings: Node,
+    in_file: bool,
+    warnings: &mut Vec<Warning>,
+) -> Result<[bool; 2]> {
+    let stated = settings.at("add_prefix_space").get()?;
+    if stated.is_none() && !in_file {
+        let message = "transformers' `LlamaTokenizer` puts a space before a text although the \
+                       tokenizer's file does not, and so does the GGUF; `add_prefix_space` in \
+                       `tokenizer_config.json` turns that off";
+        warnings.push(Warning::new(Code::SettingIgnored, message));
+    }
+    let prefix = stated.unwrap_or(true);
     Ok([prefix, prefix && settings.at("legacy").get_or(false)?])
 }
 

@@ -3,16 +3,14 @@
 //! llama.cpp's converter looks up a hash of some encoded text, and so fails on any new vocabulary.
 //! The steps themselves say what the tokenizer does.
 
-use std::collections::HashMap;
-
 use serde_json::json;
 use tritpack_ternary::{
-    Code, Original, Pipeline, Result, SPLITS, Segmenter, Step, TokenKind, Warning, limits,
+    Code, Original, Pipeline, Result, SPLITS, Segmenter, Split, Step, TokenKind, Warning,
 };
 
-use super::class::TokenizerClass;
+use super::class::{self, ByteLevelClass, TokenizerClass};
 use super::table::{Added, Table};
-use super::{Core, Setup, UNSUPPORTED, Wrapping, keys, pieces};
+use super::{Core, Setup, UNSUPPORTED, Wrapping, keys, pieces, scores};
 use crate::json::Node;
 
 /// SentencePiece's stand-in for a space.
@@ -30,6 +28,7 @@ pub(super) fn read(file: Node, setup: Setup, warnings: &mut Vec<Warning>) -> Res
     }
     let is_pieces = model.at("byte_fallback").get_or(false)?
         && !stages(file.at("pre_tokenizer")).iter().any(|stage| kind(*stage) == "ByteLevel");
+    let class = applicable_class(setup.class, is_pieces, warnings);
     let mut table = Table::new(setup.rows);
     for token in vocabulary.members() {
         let is_byte = is_pieces && pieces::is_byte(token.key);
@@ -39,9 +38,7 @@ pub(super) fn read(file: Node, setup: Setup, warnings: &mut Vec<Warning>) -> Res
             if is_byte { TokenKind::Byte } else { TokenKind::Normal },
         )?;
     }
-    for token in keys::list(file.at("added_tokens"))?.items() {
-        table.add(&Added::read(token.at("id").require()?, token, warnings)?)?;
-    }
+    add_tokens(file, Setup { class, ..setup }, &mut table, warnings)?;
     let unknown = model.at("unk_token").get::<&str>()?.map(|text| vocabulary.at(text).get());
     let unknown = unknown.transpose()?.flatten();
     let mut original = Pipeline {
@@ -54,22 +51,82 @@ pub(super) fn read(file: Node, setup: Setup, warnings: &mut Vec<Warning>) -> Res
         unknown,
         fuse_unknown: model.at("fuse_unk").get_or(false)?,
     };
-    let segmenter = if is_pieces {
-        scored_pieces(file, setup, &mut original, warnings)?
-    } else {
-        byte_pairs(file)?
+    let segmenter = match class {
+        TokenizerClass::ByteLevel(class) => class_byte_pairs(file, class, &mut original, warnings)?,
+        _ if is_pieces => scored_pieces(file, setup, &mut original, warnings)?,
+        _ => byte_pairs(model, byte_level_stages(file)?, original.ignore_merges)?,
     };
-    if let TokenizerClass::ByteLevel(class) = setup.class {
-        warnings.extend(class.contradiction(&segmenter));
+    let mut default_roles = class.roles();
+    default_roles[3] = default_roles[3].or(file.value["padding"]["pad_token"].as_str());
+    if let TokenizerClass::Plain = class {
+        check_decoder(file.at("decoder"), is_pieces)?;
     }
-    warnings.extend(unusual_decoder(file.at("decoder"), is_pieces));
+    let mut wrapping = wrapping(file.at("post_processor"))?;
+    // This class alone also builds its own post-processor, which adds nothing.
+    if class.name() == class::GPT_NEOX && std::mem::take(&mut wrapping) != [None; 2] {
+        warnings.push(overridden(class.name(), "`post_processor`"));
+    }
     Ok(Core {
         table,
         segmenter,
         original: Original::Pipeline(original),
-        wrapping: Wrapping::Fixed(wrapping(file.at("post_processor"))?),
-        defaults: [None, None, unknown, None],
+        wrapping: Wrapping::Fixed(wrapping),
+        default_ids: [None, None, unknown, None],
+        default_roles: default_roles.map(|text| text.map(String::from)),
     })
+}
+
+/// `class`, unless it is for the other kind of BPE and so could not spell a space.
+fn applicable_class(
+    class: TokenizerClass,
+    is_pieces: bool,
+    warnings: &mut Vec<Warning>,
+) -> TokenizerClass {
+    match class {
+        // transformers sees this mismatch itself.
+        TokenizerClass::Llama if !is_pieces => TokenizerClass::Plain,
+        TokenizerClass::ByteLevel(_) if is_pieces => {
+            warnings.push(class.passed_over());
+            TokenizerClass::Plain
+        }
+        _ => class,
+    }
+}
+
+fn overridden(class: &str, part: &str) -> Warning {
+    let message = format!(
+        "transformers' `{class}` passes over {part} in `tokenizer.json`, and so does tritpack"
+    );
+    Warning::new(Code::SettingIgnored, message)
+}
+
+/// Enters the file's added tokens. A class with stages of its own does not read them if
+/// `tokenizer_config.json` has a list.
+fn add_tokens(
+    file: Node,
+    setup: Setup,
+    table: &mut Table,
+    warnings: &mut Vec<Warning>,
+) -> Result<()> {
+    let tokens = keys::list(file.at("added_tokens"))?.items();
+    let tokens = tokens.map(|token| Added::read(token.at("id").require()?, token, warnings));
+    let mut tokens = tokens.collect::<Result<Vec<_>>>()?;
+    let listed = setup.settings.at("added_tokens_decoder");
+    if !matches!(setup.class, TokenizerClass::Plain) {
+        tokens.sort_by_key(|token| token.id);
+        if listed.is_set() {
+            let is_lost = |token: &&Added| {
+                listed.value[token.id.to_string()]["content"] != token.text
+                    && table.text(token.id).is_none()
+            };
+            warnings.extend(tokens.iter().find(is_lost).map(|token| {
+                let part = format!("`{:.100}`, which `added_tokens_decoder` lacks,", token.text);
+                overridden(setup.class.name(), &part)
+            }));
+            return Ok(());
+        }
+    }
+    tokens.iter().try_for_each(|token| table.add(token))
 }
 
 /// Gives each key of the file, its model and its stages its class.
@@ -94,21 +151,16 @@ fn review_stage(stage: Node, warnings: &mut Vec<Warning>) -> Result<()> {
     parts(stage).try_for_each(|part| review_stage(part, warnings))
 }
 
-/// Names a stage that turns tokens into other text than GGUF's two kinds of tokenizer do.
-fn unusual_decoder(decoder: Node, is_pieces: bool) -> Option<Warning> {
+/// Refuses a stage that turns tokens into other text than GGUF's two kinds of tokenizer do.
+fn check_decoder(decoder: Node, is_pieces: bool) -> Result<()> {
     let is_usual = |stage: &Node| match kind(*stage) {
         "ByteLevel" => !is_pieces,
         "Replace" => stage.value["pattern"]["String"] == SPACE && stage.value["content"] == " ",
         "Metaspace" | "ByteFallback" | "Strip" => is_pieces,
         other => other == "Fuse",
     };
-    let stage = stages(decoder).into_iter().find(|stage| !is_usual(stage))?;
-    let message = format!(
-        "the `decoder` in `tokenizer.json` has the stage {:.200}, which GGUF cannot express, so \
-         the same tokens may read as other text",
-        stage.value.to_string()
-    );
-    Some(Warning::new(Code::SettingIgnored, message))
+    let unusual = stages(decoder).into_iter().find(|stage| !is_usual(stage));
+    unusual.map_or(Ok(()), |stage| Err(stage.unsupported(UNSUPPORTED)))
 }
 
 fn kind(stage: Node<'_>) -> &str {
@@ -130,7 +182,7 @@ fn parts(sequence: Node<'_>) -> impl Iterator<Item = Node<'_>> {
 }
 
 /// The two sides of each merge, in rank order. Old files join them with a space.
-fn merges(model: Node<'_>) -> impl Iterator<Item = Result<(&str, &str)>> {
+pub(super) fn merges(model: Node<'_>) -> impl Iterator<Item = Result<(&str, &str)>> {
     model.at("merges").items().map(|merge| {
         let pair = match merge.value.as_array().map(Vec::as_slice) {
             Some([left, right]) => left.as_str().zip(right.as_str()),
@@ -140,7 +192,8 @@ fn merges(model: Node<'_>) -> impl Iterator<Item = Result<(&str, &str)>> {
     })
 }
 
-fn byte_pairs(file: Node) -> Result<Segmenter> {
+/// The split of a byte-level `file`, and whether it normalizes to NFC.
+fn byte_level_stages(file: Node) -> Result<(&'static Split, bool)> {
     let normalizers = stages(file.at("normalizer"));
     if let Some(other) = normalizers.iter().find(|stage| kind(**stage) != "NFC") {
         return Err(other.unsupported(UNSUPPORTED));
@@ -148,15 +201,43 @@ fn byte_pairs(file: Node) -> Result<Segmenter> {
     let cutter = file.at("pre_tokenizer");
     let steps: Option<Vec<Step>> = stages(cutter).into_iter().map(step).collect();
     let split = SPLITS.iter().find(|split| Some(split.steps) == steps.as_deref());
-    let split = split.ok_or_else(|| cutter.unsupported(UNSUPPORTED))?;
-    let merges =
-        merges(file.at("model")).map(|pair| pair.map(|(left, right)| [left, right].join(" ")));
-    Ok(Segmenter::BytePairs {
-        split,
-        merges: merges.collect::<Result<_>>()?,
-        ignore_merges: file.at("model").at("ignore_merges").get_or(false)?,
-        nfc: !normalizers.is_empty(),
-    })
+    Ok((split.ok_or_else(|| cutter.unsupported(UNSUPPORTED))?, !normalizers.is_empty()))
+}
+
+fn byte_pairs(
+    model: Node,
+    (split, nfc): (&'static Split, bool),
+    ignore_merges: bool,
+) -> Result<Segmenter> {
+    let merges = merges(model).map(|pair| pair.map(|(left, right)| [left, right].join(" ")));
+    Ok(Segmenter::BytePairs { split, merges: merges.collect::<Result<_>>()?, ignore_merges, nfc })
+}
+
+/// The file's merges behind the stages of `class`.
+fn class_byte_pairs(
+    file: Node,
+    class: &'static ByteLevelClass,
+    original: &mut Pipeline,
+    warnings: &mut Vec<Warning>,
+) -> Result<Segmenter> {
+    let own = class.stages();
+    let of_class = byte_level_stages(Node { value: &own, ..file })?;
+    let of_file = byte_level_stages(file);
+    if of_file.as_ref().ok() != Some(&of_class) || original.ignore_merges {
+        // Models such as SmolLM were trained with stages of their own under this class's name,
+        // since transformers 4 ran the file. Version 5 would have saved the class's stages.
+        if class.name == class::GPT2 {
+            warnings.push(TokenizerClass::ByteLevel(class).passed_over());
+            return byte_pairs(file.at("model"), of_file?, original.ignore_merges);
+        }
+        warnings.push(overridden(class.name, "the pre-tokenizer, normalizer and `ignore_merges`"));
+        original.normalizer = own["normalizer"].to_string();
+        original.pre_tokenizer = own["pre_tokenizer"].to_string();
+    }
+    original.ignore_merges = false;
+    original.byte_fallback = false;
+    original.unknown = None;
+    byte_pairs(file.at("model"), of_class, false)
 }
 
 fn step(stage: Node<'_>) -> Option<Step<'_>> {
@@ -189,11 +270,11 @@ fn scored_pieces(
     original: &mut Pipeline,
     warnings: &mut Vec<Warning>,
 ) -> Result<Segmenter> {
-    let mut prefix = prefix(file)?;
+    let in_file = prefix(file);
     // transformers builds this class's pipeline from its settings, whatever the file says.
-    if let TokenizerClass::Llama = setup.class {
-        let [at_start, after_added] = pieces::prefixes(setup.settings, prefix.at_start)?;
-        prefix = Prefix { at_start, after_added, before_space: false };
+    let prefix = if let TokenizerClass::Llama = setup.class {
+        let has_prefix = in_file.map_or(true, |prefix| prefix.at_start);
+        let [at_start, after_added] = pieces::llama_prefixes(setup.settings, has_prefix, warnings)?;
         let scheme = match (at_start, after_added) {
             (true, true) => "always",
             (true, false) => "first",
@@ -206,45 +287,18 @@ fn scored_pieces(
         original.pre_tokenizer = stage.to_string();
         original.ignore_merges = false;
         original.fuse_unknown = true;
-    }
+        Prefix { at_start, after_added, before_space: false }
+    } else {
+        in_file?
+    };
+    let (scores, merges) = scores::of_merges(file)?;
+    original.merges = merges;
     Ok(Segmenter::Pieces {
-        scores: scores(file.at("model"), &mut original.merges, warnings)?,
+        scores,
         space_prefix: prefix.at_start,
         prefix_after_added: prefix.after_added,
         prefix_before_space: prefix.before_space || !prefix.at_start,
     })
-}
-
-/// A token scores by its earliest merge. The ids that each merge joins go into `joined`.
-fn scores(
-    model: Node,
-    joined: &mut Vec<[u32; 2]>,
-    warnings: &mut Vec<Warning>,
-) -> Result<Vec<f32>> {
-    let ids = model.at("vocab").members().map(|token| Ok((token.key, token.require()?)));
-    let ids: HashMap<&str, u32> = ids.collect::<Result<_>>()?;
-    let count = limits::TOKENS.check(ids.values().max().map_or(0, |&id| u64::from(id) + 1))?;
-    let mut scores = vec![0.0; count];
-    let mut merge_count = 0;
-    for pair in merges(model) {
-        let (left, right) = pair?;
-        merge_count += 1;
-        let Some(&id) = ids.get([left, right].concat().as_str()) else { continue };
-        if scores[id as usize] == 0.0 {
-            scores[id as usize] = -(merge_count as f32);
-        }
-        joined.extend(ids.get(left).zip(ids.get(right)).map(|(&left, &right)| [left, right]));
-    }
-    // Scores join any two tokens that make a third, where merges join only the pairs they list.
-    let short = ids.keys().filter(|token| token.len() <= 64);
-    let cuts =
-        short.flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
-    if cuts.filter(|(l, r)| ids.contains_key(l) && ids.contains_key(r)).count() > merge_count {
-        let message = "GGUF has scores in place of this tokenizer's merges, so a few texts may \
-                       get other tokens";
-        warnings.push(Warning::new(Code::TokenizerApproximated, message));
-    }
-    Ok(scores)
 }
 
 /// Where the file's own pipeline puts a space.

@@ -1,78 +1,96 @@
 //! The tokens that `tokenizer_config.json` and `special_tokens_map.json` give a role.
 
-use std::path::Path;
+use std::collections::BTreeMap;
 
-use tritpack_ternary::limits::SETTINGS_BYTES;
 use tritpack_ternary::{Code, Result, Warning, text};
 
+use super::keys;
 use super::table::{Added, Table};
-use super::{generation, keys};
-use crate::json::{Document, Node};
+use crate::json::Node;
 
 /// The roles that GGUF has a key for.
 pub(super) const KEYED: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
-/// Lists of tokens that are special without a role. The last two may also be objects.
-const UNNAMED: [&str; 3] =
-    ["additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"];
+/// The roles that every tokenizer has, in the order in which transformers adds their tokens.
+const STANDARD: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 /// How many missing tokens the warning names.
 const SHOWN: usize = 20;
 
-/// Makes added tokens of all that have a role, and returns the ids of the start, end, unknown and
-/// padding tokens. Each is that of `defaults` if no file names one.
+/// The tokens that have a role.
+pub(super) struct Roles {
+    /// The ids of the start, end, unknown and padding tokens.
+    pub(super) keyed: [Option<u32>; 4],
+    /// The text of each role's token, which transformers hands to a chat template.
+    pub(super) variables: BTreeMap<String, String>,
+}
+
+/// Makes added tokens of all that have a role.
+///
+/// A role is what `map` says, or else `settings`, or else `defaults`. A null takes the role away.
 pub(super) fn assign(
-    folder: &Path,
-    settings: Node,
-    defaults: [Option<u32>; 4],
+    [defaults, settings, map]: [Node; 3],
     table: &mut Table,
     warnings: &mut Vec<Warning>,
-) -> Result<[Option<u32>; 4]> {
-    let map = Document::read(folder, "special_tokens_map.json", SETTINGS_BYTES)?;
-    let map = map.root();
-    keys::review_beside_roles(&keys::ROLES, map, warnings)?;
-    // The older file wins in transformers, unless the newer one lists the added tokens.
-    let files = if settings.at("added_tokens_decoder").is_set() {
-        [settings, map]
-    } else {
-        [map, settings]
+) -> Result<Roles> {
+    let deciding = |key: &str| {
+        [map, settings].into_iter().find(|file| file.value.get(key).is_some()).unwrap_or(defaults)
     };
-    let named = |key| files[0].at(key).or(files[1].at(key));
-
-    // Listed tokens and those with a key are control tokens. The rest only become added tokens.
-    let mut controls: Vec<Node> = KEYED.map(named).into_iter().filter(|n| n.is_set()).collect();
-    let mut others: Vec<Node> = files.into_iter().flat_map(Node::members).collect();
-    others.retain(|setting| keys::is_role(setting) && !KEYED.contains(&setting.key));
-    for key in UNNAMED {
-        let list = settings.at(key).or(map.at(key));
-        if list.value.is_object() {
-            others.extend(list.members());
-        } else {
-            controls.extend(list.items());
-        }
+    let mut named: Vec<Node> = STANDARD.map(|key| deciding(key).at(key)).into();
+    let mut custom: BTreeMap<&str, Node> = model_specific(settings, map).collect();
+    for role in &mut named {
+        *role = custom.remove(role.key).unwrap_or(*role);
     }
+    named.retain(|role| role.is_set());
+    named.extend(custom.into_values());
+    let lists = ["extra_special_tokens", "additional_special_tokens"];
+    let lists = lists.into_iter().flat_map(|key| [settings.at(key), map.at(key)]);
+    let listed = lists.filter(|list| !list.value.is_object()).flat_map(Node::items);
+    let tokens: Vec<Node> = named.iter().copied().chain(listed).collect();
+    let texts = tokens.iter().map(|&token| text_of(token)).collect::<Result<Vec<_>>>()?;
 
-    let texts = controls.iter().chain(&others).map(|&token| text_of(token));
-    let ids = table.ids_of(&texts.collect::<Result<Vec<_>>>()?);
-    let mut keyed = defaults;
+    let variables = named.iter().zip(&texts).map(|(role, &text)| (role.key.into(), text.into()));
+    let mut roles = Roles { keyed: [None; 4], variables: variables.collect() };
     let mut missing = Vec::new();
-    for (place, (&token, id)) in controls.iter().chain(&others).zip(ids).enumerate() {
-        let Some(id) = id else {
-            // Some configs write an empty text for a role that the model does not have.
-            missing.extend((!text_of(token)?.is_empty()).then_some(token));
+    for (place, id) in table.ids_of(&texts).into_iter().enumerate() {
+        let (token, text) = (tokens[place], texts[place]);
+        // Some configs write an empty text for a role that the model does not have.
+        if text.is_empty() {
             continue;
-        };
+        }
+        let is_default = token.file == defaults.file;
+        let id = id.unwrap_or_else(|| {
+            missing.extend((!is_default).then_some((token, text)));
+            table.append(text)
+        });
         let added = match token.value.as_str() {
-            Some(text) => Added::plain(id as usize, text),
-            None => Added::read(id as usize, token, warnings)?,
+            Some(text) => Added::plain(id, text),
+            None => Added::read(id, token, warnings)?,
         };
-        table.add_role(&added, place < controls.len());
-        if let Some(role) = KEYED.iter().position(|&key| key == token.key) {
-            keyed[role] = Some(id);
+        let role = KEYED.iter().position(|&key| key == token.key);
+        table.add_role(&added, role.is_some() || place >= named.len())?;
+        // Engines need no unknown or padding token, so a class's default for those gets no key.
+        if let Some(role) = role.filter(|&role| table.has_row(id) && (role < 2 || !is_default)) {
+            roles.keyed[role] = Some(id as u32);
         }
     }
-    let (stops, missing): (Vec<_>, Vec<_>) = missing.into_iter().partition(|t| t.key == KEYED[1]);
-    warnings.extend(generation::lost_stops(&stops, "it is no token of the vocabulary"));
-    warnings.extend(missing_tokens(&missing, table)?);
-    Ok(keyed)
+    warnings.extend(missing_tokens(&missing));
+    Ok(roles)
+}
+
+/// The roles that a model has made up, such as `image_token`. Of two with one name, the last wins.
+fn model_specific<'a>(
+    settings: Node<'a>,
+    map: Node<'a>,
+) -> impl Iterator<Item = (&'a str, Node<'a>)> {
+    let own_keys = |file: Node<'a>| {
+        file.members().filter(|setting| keys::is_role(setting) && !STANDARD.contains(&setting.key))
+    };
+    let roles = own_keys(map)
+        .chain(settings.at("model_specific_special_tokens").members())
+        .chain(own_keys(settings))
+        .chain(settings.at("extra_special_tokens").members())
+        .chain(map.at("extra_special_tokens").members());
+    roles.map(|role| (role.key, role))
 }
 
 /// A token is named by its text, or by an object that has the text as its `content`.
@@ -81,15 +99,14 @@ fn text_of(token: Node<'_>) -> Result<&str> {
     text.as_str().ok_or_else(|| token.invalid("the text of a token"))
 }
 
-/// transformers would give each of these a new id, whose row was never trained.
-fn missing_tokens(missing: &[Node], table: &Table) -> Result<Option<Warning>> {
-    let mut names = Vec::new();
-    for &token in missing {
-        let text = text_of(token)?;
-        if names.len() < SHOWN && !table.lacks_row_for(text) {
-            names.push(format!("`{text:.100}` (`{}` in `{}`)", token.key, token.file));
-        }
-    }
-    let message = format!("the vocabulary has no token for {}", text::list(&names, "or"));
-    Ok((!names.is_empty()).then(|| Warning::new(Code::SpecialTokenMissing, message)))
+fn missing_tokens(missing: &[(Node, &str)]) -> Option<Warning> {
+    let names = missing.iter().take(SHOWN);
+    let names =
+        names.map(|(role, text)| format!("`{text:.100}` (`{}` in `{}`)", role.key, role.file));
+    let message = format!(
+        "the vocabulary has no token for {}; as in transformers, each gets the next free id, which \
+         the model may never have been trained on",
+        text::list(names, "or")
+    );
+    (!missing.is_empty()).then(|| Warning::new(Code::SpecialTokenMissing, message))
 }

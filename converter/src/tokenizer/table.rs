@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use tritpack_ternary::{Code, Error, Result, TokenKind, Warning, limits};
+use tritpack_ternary::{Code, Error, Result, TokenKind, Warning, limits, text};
 
 use super::keys;
 use crate::json::Node;
@@ -42,14 +42,21 @@ impl<'a> Added<'a> {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Table {
     /// The rows of the embedding, if they are known.
     rows: Option<usize>,
     tokens: Vec<Option<(String, TokenKind)>>,
     /// Of each added token that a file describes. The last file to do so decides.
     matching: BTreeMap<u32, Matching>,
-    /// The added tokens that have no row.
+    /// The number of tokens in the tokenizer's model.
+    own_count: usize,
+    /// The ids of the added tokens that the tokenizer's model lacks, with or without a row.
+    appended: HashMap<String, usize>,
+    /// The added tokens that a file lists and that have no row.
     surplus: BTreeMap<usize, String>,
+    /// The added tokens that a file lists under another id than they get, with that id.
+    renumbered: BTreeMap<usize, (String, usize)>,
 }
 
 /// A token and a kind for each id, and the ids of the added tokens that are found in special ways.
@@ -62,7 +69,7 @@ pub(super) struct Finished {
 
 impl Table {
     pub(super) fn new(rows: Option<usize>) -> Self {
-        Self { rows, tokens: Vec::new(), matching: BTreeMap::new(), surplus: BTreeMap::new() }
+        Self { rows, ..Self::default() }
     }
 
     fn place(&mut self, id: usize) -> Result<&mut Option<(String, TokenKind)>> {
@@ -78,26 +85,51 @@ impl Table {
         if let Some(rows) = self.rows.filter(|&rows| id >= rows) {
             let message =
                 format!("the tokenizer has a token {id}, but the embedding has {rows} rows");
-            let hint = "use the tokenizer that was saved with these weights";
+            let hint = "name the tokenizer that was saved with these weights with --tokenizer";
             return Err(Error::refused(Code::Inconsistent, message, hint));
         }
+        self.own_count += 1;
         match self.place(id)?.replace((text.to_owned(), kind)) {
             Some((other, _)) => Err(shared_id(id, text, &other)),
             None => Ok(()),
         }
     }
 
+    /// The text of the token `id`.
+    pub(super) fn text(&self, id: usize) -> Option<&str> {
+        Some(&self.tokens.get(id)?.as_ref()?.0)
+    }
+
+    pub(super) fn has_row(&self, id: usize) -> bool {
+        self.rows.is_none_or(|rows| id < rows)
+    }
+
+    /// The id of an added token that the tokenizer's model lacks. The `tokenizers` library numbers
+    /// these in the order in which it meets them, whatever ids the files give them.
+    pub(super) fn append(&mut self, text: &str) -> usize {
+        let next = self.own_count + self.appended.len();
+        *self.appended.entry(text.to_owned()).or_insert(next)
+    }
+
+    /// The kind of the token `id`, which is entered as `text` if it is new.
+    fn kind_mut(&mut self, id: usize, text: &str) -> Result<&mut TokenKind> {
+        let (known, kind) = self.place(id)?.get_or_insert_with(|| (text.into(), TokenKind::Normal));
+        if known == text { Ok(kind) } else { Err(shared_id(id, text, known)) }
+    }
+
     /// Enters an added token, which other files may have named already.
     pub(super) fn add(&mut self, token: &Added) -> Result<()> {
-        let &Added { id, text, special, matching } = token;
-        if self.rows.is_some_and(|rows| id >= rows) {
+        let &Added { id: listed_id, text, special, matching } = token;
+        let is_own = self.text(listed_id).is_some_and(|known| !self.appended.contains_key(known));
+        let id = if is_own { listed_id } else { self.append(text) };
+        if id != listed_id {
+            self.renumbered.insert(id, (text.to_owned(), listed_id));
+        }
+        if !self.has_row(id) {
             self.surplus.insert(id, text.to_owned());
             return Ok(());
         }
-        let (known, kind) = self.place(id)?.get_or_insert_with(|| (text.into(), TokenKind::Normal));
-        if known != text {
-            return Err(shared_id(id, text, known));
-        }
+        let kind = self.kind_mut(id, text)?;
         // Engines take this shape for a control token, whatever the file says.
         if special || (text.starts_with("<|") && text.ends_with("|>")) {
             *kind = TokenKind::Control;
@@ -108,11 +140,12 @@ impl Table {
         Ok(())
     }
 
-    /// The id of each of `texts` that is a token.
-    pub(super) fn ids_of(&self, texts: &[&str]) -> Vec<Option<u32>> {
-        let mut ids: HashMap<&str, Option<u32>> = texts.iter().map(|&text| (text, None)).collect();
-        for (id, token) in (0..).zip(&self.tokens) {
-            if let Some(found) = token.as_ref().and_then(|(text, _)| ids.get_mut(text.as_str())) {
+    /// The id of each of `texts` that is a token, with or without a row.
+    pub(super) fn ids_of(&self, texts: &[&str]) -> Vec<Option<usize>> {
+        let appended = |&text| (text, self.appended.get(text).copied());
+        let mut ids: HashMap<&str, Option<usize>> = texts.iter().map(appended).collect();
+        for id in 0..self.tokens.len() {
+            if let Some(found) = self.text(id).and_then(|text| ids.get_mut(text)) {
                 *found = Some(id);
             }
         }
@@ -120,26 +153,64 @@ impl Table {
     }
 
     /// Makes an added token of one that has a role. If it is one already, it is found as before.
-    pub(super) fn add_role(&mut self, token: &Added, is_control: bool) {
-        let Some(Some((_, kind))) = self.tokens.get_mut(token.id) else { return };
+    pub(super) fn add_role(&mut self, token: &Added, is_control: bool) -> Result<()> {
+        if !self.has_row(token.id) {
+            return Ok(());
+        }
+        let kind = self.kind_mut(token.id, token.text)?;
         if is_control || *kind == TokenKind::Normal {
             *kind = TokenKind::Control;
         }
         self.matching.entry(token.id as u32).or_insert(token.matching.unwrap_or_default());
+        Ok(())
     }
 
-    /// Whether `text` is an added token that is left out.
-    pub(super) fn lacks_row_for(&self, text: &str) -> bool {
-        self.surplus.values().any(|surplus| surplus == text)
+    /// Refuses a template that writes a token without a row, as text or as one of `variables`.
+    /// transformers fails on such a prompt, and the file would spell the token as other tokens.
+    pub(super) fn check_rows<'a>(
+        &'a self,
+        template: &str,
+        variables: impl Iterator<Item = &'a String>,
+    ) -> Result<()> {
+        /// Bounds the search. An embedding that was not resized lacks the first tokens too.
+        const SEARCHED: usize = 1000;
+        let lacks_row =
+            |text: &&String| self.appended.get(*text).is_some_and(|&id| !self.has_row(id));
+        let written = self.surplus.values().take(SEARCHED).filter(|text| template.contains(*text));
+        let Some(token) = variables.filter(lacks_row).chain(written).next() else { return Ok(()) };
+        let message = format!(
+            "the chat template writes the token `{token:.100}`, which has no row in the embedding"
+        );
+        let hint = "use the weights that were saved after `resize_token_embeddings`, or name the \
+                    tokenizer that was saved with these with --tokenizer";
+        Err(Error::refused(Code::Inconsistent, message, hint))
     }
 
     /// Puts a stand-in in each row that has no token.
     pub(super) fn finish(mut self, warnings: &mut Vec<Warning>) -> Finished {
+        const SHOWN: usize = 5;
         if let Some(first) = self.surplus.keys().next() {
             let message = format!(
                 "the added tokens from id {first} on have no row in the embedding, and are left out"
             );
             warnings.push(Warning::new(Code::TokensWithoutRows, message));
+        }
+        if !self.renumbered.is_empty() {
+            let moves = self.renumbered.iter().take(SHOWN);
+            let moves =
+                moves.map(|(id, (text, listed))| format!("`{text:.100}` is {id}, not {listed}"));
+            let message = format!(
+                "added tokens are numbered without gaps, as in transformers: {}",
+                text::list(moves, "and")
+            );
+            warnings.push(Warning::new(Code::SettingIgnored, message));
+        }
+        // transformers looks for a token that only `added_tokens.json` lists in the normalized text.
+        for &id in self.appended.values() {
+            if self.has_row(id) {
+                let matching = Matching { normalized: true, ..Matching::default() };
+                self.matching.entry(id as u32).or_insert(matching);
+            }
         }
         self.tokens.resize(self.rows.unwrap_or(self.tokens.len()), None);
         let padding = |id| (format!("[PAD{id}]"), TokenKind::Padding);

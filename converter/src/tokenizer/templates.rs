@@ -7,12 +7,14 @@ use tritpack_ternary::limits::SETTINGS_BYTES;
 use tritpack_ternary::{Code, Error, Result, Warning, text};
 
 use super::keys;
-use super::roles::KEYED;
 use crate::json::{Document, Node, is_present};
 
 const DEFAULT: &str = "default";
 
-/// The templates by name, the default first. Newer places win over older ones.
+/// The templates by name, the default first.
+///
+/// As in transformers, the `.jinja` files together replace all that `tokenizer_config.json` has.
+/// Only processors read `chat_template.json`, so it counts if nothing else has a template.
 pub(super) fn read(
     folder: &Path,
     settings: Node,
@@ -26,15 +28,11 @@ pub(super) fn read(
         warnings.push(Warning::new(Code::SettingIgnored, message));
     }
     let in_settings = settings.at("chat_template");
-    let mut templates = listed(in_json.or(in_settings))?;
-    if in_json.is_set() && in_settings.is_set() && in_json.value != in_settings.value {
-        let message = "`chat_template.json` is taken over another template in \
-                       `tokenizer_config.json`, which is the one that `AutoTokenizer` takes";
-        warnings.push(Warning::new(Code::SettingIgnored, message));
-    }
+    let older = listed(in_settings.or(in_json))?;
 
-    let mut files = named_files(&folder.join("additional_chat_templates"))?;
-    files.push((DEFAULT.to_owned(), folder.join("chat_template.jinja")));
+    let mut templates = BTreeMap::new();
+    let mut files = vec![(DEFAULT.to_owned(), folder.join("chat_template.jinja"))];
+    files.extend(named_files(&folder.join("additional_chat_templates"))?);
     for (name, path) in files.into_iter().filter(|(_, path)| is_present(path)) {
         let template = text::read(&path, SETTINGS_BYTES)?;
         text::refuse_placeholder(template.as_bytes()).map_err(|e| e.in_file(&path))?;
@@ -44,21 +42,18 @@ pub(super) fn read(
         }
         templates.insert(name, template);
     }
-    warnings.extend(lost_variables(settings, &templates));
+    if templates.is_empty() {
+        templates = older;
+    } else if let Some(name) = older.keys().find(|name| !templates.contains_key(*name)) {
+        let message = format!(
+            "the chat template `{name:.100}` in `{}` is passed over, as in transformers, since the \
+             folder has `.jinja` templates",
+            in_settings.or(in_json).file
+        );
+        warnings.push(Warning::new(Code::SettingIgnored, message));
+    }
     let default = templates.remove_entry(DEFAULT);
     Ok(default.into_iter().chain(templates).collect())
-}
-
-/// Names the special tokens that a template uses, and that GGUF cannot hand to it.
-fn lost_variables(settings: Node, templates: &BTreeMap<String, String>) -> Option<Warning> {
-    let roles = settings.members().chain(settings.at("extra_special_tokens").members());
-    let roles = roles.filter(|role| keys::is_role(role) && !KEYED.contains(&role.key));
-    let is_used = |role: &Node| templates.values().any(|template| template.contains(role.key));
-    let names = text::list(roles.filter(is_used).map(|role| format!("`{:.100}`", role.key)), "and");
-    let message = format!(
-        "the chat template uses {names}, which GGUF has no key for; write the token's text there"
-    );
-    (!names.is_empty()).then(|| Warning::new(Code::SettingIgnored, message))
 }
 
 /// A setting is one template, a list of names with templates, or an object of templates by name.

@@ -1,5 +1,6 @@
 //! The report as one page that needs no other file and no network.
 
+use minijinja::value::Serde;
 use minijinja::{Environment, Value, context};
 use tritpack_ternary::text::printable;
 
@@ -13,8 +14,8 @@ pub(crate) fn html(inspection: &Inspection) -> String {
         version => env!("CARGO_PKG_VERSION"),
         style => Value::from_safe_string(include_str!("report.css").into()),
         script => Value::from_safe_string(include_str!("report.js").into()),
-        sizes => tables::sizes(inspection),
-        overview => tables::overview(inspection),
+        sizes => Serde(tables::sizes(inspection)),
+        overview => Serde(tables::overview(inspection)),
         paper_note => tables::PAPER_NOTE,
         density_chart => has_paper_rows.then(|| svg(chart::density(inspection))),
         models => inspection.models.iter().map(section).collect::<Vec<_>>(),
@@ -38,20 +39,20 @@ fn section(model: &Inspected) -> Value {
         }
         Inspected::Audited(audit) => context! {
             source,
-            description => tables::description(audit),
+            description => Serde(tables::description(audit)),
             verdict => printable(&audit.verdict),
             findings => findings::lines(&audit.findings, Detail::Summary)
                 .iter()
                 .map(|line| printable(line))
                 .collect::<Vec<_>>(),
-            figures => key_figures(audit),
+            figures => Serde(key_figures(audit)),
             heat_map => chart::heat_map(audit).map(svg),
             size_chart => audit.smallest_format.map(|_| svg(chart::sizes(audit))),
-            formats => audit.smallest_format.map(|_| tables::formats(audit)),
-            totals => (audit.ternary.weight_count > 0).then(|| tables::totals(audit)),
-            roles => tables::roles(audit),
-            layers => tables::layers(audit),
-            tensors => tables::tensors(audit),
+            formats => audit.smallest_format.map(|_| Serde(tables::formats(audit))),
+            totals => (audit.ternary.weight_count > 0).then(|| Serde(tables::totals(audit))),
+            roles => Serde(tables::roles(audit)),
+            layers => Serde(tables::layers(audit)),
+            tensors => Serde(tables::tensors(audit)),
         },
     }
 }

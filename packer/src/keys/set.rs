@@ -49,15 +49,17 @@ pub fn set_keys(model: &mut Model, keys: &[(String, String)]) -> Result<Vec<Warn
             set_in_tokenizer(&mut metadata, key, value);
             changes_tokenizer = true;
         }
-        if is_template(key) && !text.contains('{') {
-            let message = format!("`{key}` is set to a text without Jinja; a file is `@FILE`");
-            warnings.push(Warning::new(Code::InvalidChatTemplate, message));
-        }
     }
-    if changes_tokenizer && model.vocabulary.is_ok() {
-        let changed = vocabulary::read(&metadata, &mut Vec::new());
-        let changed = changed.map_err(|error| Error::usage(error.to_string(), "correct --set"))?;
-        model.vocabulary = Ok(Arc::new(changed));
+    if changes_tokenizer {
+        match vocabulary::read(&metadata, &mut Vec::new()) {
+            Ok(changed) => model.vocabulary = Ok(Arc::new(changed)),
+            // `pack` carries along a tokenizer that it did not understand before either.
+            Err(_) if model.vocabulary.is_err() => {}
+            Err(error) => {
+                let hint = "correct --set; docs/tokenizers.md lists the values of `pre`";
+                return Err(Error::usage(error.to_string(), hint));
+            }
+        }
     }
     model.metadata = Some(Arc::new(metadata));
     Ok(warnings)
@@ -212,6 +214,12 @@ fn tokenizer_value(
 ) -> Result<Value> {
     match key {
         ADD_BOS | ADD_EOS => scalar(key, text, Type::Flag),
+        _ if is_template(key) && !text.contains('{') => {
+            let message =
+                format!("`{key:.100}` is set to `{text:.100}`, which is no Jinja template");
+            let hint = format!("for the template in a file, write `--set {key:.100}=@FILE`");
+            Err(Error::usage(message, hint))
+        }
         _ if key == PRE || is_template(key) => scalar(key, text, Type::Text),
         _ if key.starts_with("tokenizer.ggml.") && key.ends_with("_token_id") => {
             let count = metadata.get::<Vec<&str>>(TOKENS)?.map_or(0, |tokens| tokens.len());

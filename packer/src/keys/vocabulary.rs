@@ -44,6 +44,14 @@ const KNOWN_STOPS: [&str; 8] = [
     "<end_of_turn>",
     "<EOT>",
 ];
+/// Vocabularies whose pre-tokenizer goes without saying: a token that marks each, its id if other
+/// vocabularies have that token too, and the value of `pre`.
+const KNOWN_VOCABULARIES: [(&str, Option<usize>, &str); 4] = [
+    ("<|begin_of_text|>", None, "llama-bpe"),
+    ("<|endoftext|>", Some(151_643), "qwen2"),
+    ("<|endoftext|>", Some(50_256), "gpt-2"),
+    ("<|padding|>", Some(1), "gpt-2"),
+];
 /// The one value of `pre` that is read, and for which llama.cpp refuses a file.
 const FORK_NAME: &str = "falcon_e";
 
@@ -253,8 +261,18 @@ fn byte_pairs(
     let pre = match metadata.get::<&str>(PRE)? {
         // Microsoft's own file of BitNet 2B4T is among those without one.
         None | Some("default") => {
-            let is_llama3 = tokens.iter().any(|token| token == "<|begin_of_text|>");
-            let guess = if is_llama3 { "llama-bpe" } else { "gpt-2" };
+            let known = |(token, id, _): &&(&str, Option<usize>, &str)| match id {
+                Some(id) => tokens.get(*id).is_some_and(|other| other == token),
+                None => tokens.iter().any(|other| other == token),
+            };
+            let Some(&(.., guess)) = KNOWN_VOCABULARIES.iter().find(known) else {
+                let message = format!("the file has no `{PRE}`, and its vocabulary is not known");
+                let hint = format!(
+                    "run `tritpack pack` on it with `--set {PRE}=NAME`; docs/tokenizers.md lists \
+                     the names"
+                );
+                return Err(Error::refused(Code::UnknownTokenizer, message, hint));
+            };
             let message = format!("the file names no pre-tokenizer; `{guess}` is assumed");
             warnings.push(Warning::new(Code::PreTokenizerGuessed, message));
             guess

@@ -1,17 +1,19 @@
 //! Turns a conversation into a prompt, as transformers' `apply_chat_template` does.
 
+mod check;
 mod jinja;
 #[cfg(test)]
 mod tests;
 
-use tritpack_ternary::{Code, Error, Result, Vocabulary, Warning};
+use minijinja::Value;
+use minijinja::value::{Serde, ValueKind};
+use serde::Serialize;
+use tritpack_ternary::{Code, Error, Result, Vocabulary};
 
-use self::jinja::Input;
-
-const HINT: &str = "leave out --chat, and write the prompt in the model's own form";
+pub use self::check::{check_templates, validate_templates};
 
 /// One turn of a conversation.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize)]
 pub struct Message<'a> {
     /// Who speaks: usually `system`, `user` or `assistant`.
     pub role: &'a str,
@@ -19,27 +21,23 @@ pub struct Message<'a> {
     pub content: &'a str,
 }
 
-/// The prompt that asks the model to answer a user's `message`.
-pub(crate) fn render(vocabulary: &Vocabulary, message: &str) -> Result<String> {
-    render_conversation(vocabulary, &[Message { role: "user", content: message }])
-}
-
-/// The prompt that asks the model for the turn after `messages`.
-pub(crate) fn render_conversation(vocabulary: &Vocabulary, messages: &[Message]) -> Result<String> {
-    let missing = || Error::refused(Code::NoChatTemplate, "the model has no chat template", HINT);
-    let template = vocabulary.template().ok_or_else(missing)?;
-    let special_tokens = [
-        ("bos_token", vocabulary.bos.filter(|_| !vocabulary.hides_bos_from_templates)),
-        ("eos_token", vocabulary.stops.first().copied()),
-        ("unk_token", vocabulary.unknown),
-        ("pad_token", vocabulary.padding),
-    ];
-    // A token that the model lacks is undefined, which a template can tell from an empty text.
-    let special_tokens = special_tokens
-        .into_iter()
-        .filter_map(|(name, id)| Some((name, vocabulary.tokens[id? as usize].as_str())));
-    jinja::render(template, &variables(messages, special_tokens))
-        .map_err(|error| error.at("the chat template fails").with_hint(HINT))
+/// The prompt that asks the model for the turn after `messages`, which is a list of maps.
+///
+/// `variables` is a map of what else the template gets, such as `tools` or `enable_thinking`, or
+/// `()`. It overrides the special tokens and `add_generation_prompt`. Maps keep their order.
+pub fn render_prompt(
+    vocabulary: &Vocabulary,
+    messages: impl Serialize,
+    variables: impl Serialize,
+) -> Result<String> {
+    let context = context(special_tokens(vocabulary), messages, variables);
+    let has_tools = context.get_attr("tools").is_ok_and(|tools| !tools.is_none());
+    let for_tools = vocabulary.templates.iter().find(|(name, _)| has_tools && name == "tool_use");
+    let Some(template) = for_tools.map(|(_, text)| text.as_str()).or(vocabulary.template()) else {
+        let message = "the model has no chat template";
+        return Err(Error::refused(Code::NoChatTemplate, message, jinja::HINT));
+    };
+    jinja::render(template, &context).map_err(|error| error.at("the chat template fails"))
 }
 
 /// The prompt that asks the model for the turn after these roles and contents.
@@ -48,34 +46,54 @@ pub fn render_turns<'a>(
     turns: impl Iterator<Item = (&'a str, &'a str)>,
 ) -> Result<String> {
     let messages: Vec<_> = turns.map(|(role, content)| Message { role, content }).collect();
-    render_conversation(vocabulary, &messages)
+    render_prompt(vocabulary, messages, ())
 }
 
-/// A warning for each template of `vocabulary` that cannot be read.
-pub fn check_templates(vocabulary: &Vocabulary) -> Vec<Warning> {
-    let check = |(name, template): &(String, String)| {
-        let error = jinja::check_syntax(template).err()?;
-        let place = if name == "default" { "chat_template.jinja or `chat_template`" } else { name };
-        let message = format!("the chat template ({place:.100}) cannot be read: {error}");
-        Some(Warning::new(Code::InvalidChatTemplate, message))
-    };
-    vocabulary.templates.iter().filter_map(check).collect()
+/// A token that the model lacks is left undefined, which a template can tell from an empty text.
+fn special_tokens(vocabulary: &Vocabulary) -> impl Iterator<Item = (&str, &str)> {
+    let ids = [
+        ("bos_token", vocabulary.bos.filter(|_| !vocabulary.hides_bos_from_templates)),
+        ("eos_token", vocabulary.stops.first().copied()),
+        ("unk_token", vocabulary.unknown),
+        ("pad_token", vocabulary.padding),
+    ];
+    ids.into_iter().filter_map(|(name, id)| Some((name, vocabulary.tokens[id? as usize].as_str())))
 }
 
 /// What transformers gives a template.
-fn variables<'a>(
-    messages: &[Message<'a>],
+fn context<'a>(
     special_tokens: impl IntoIterator<Item = (&'a str, &'a str)>,
-) -> Vec<(&'a str, Input<'a>)> {
-    let messages = messages.iter().map(|&Message { role, content }| {
-        Input::Dict(vec![("role", Input::Text(role)), ("content", Input::Text(content))])
-    });
-    let mut variables = vec![
-        ("messages", Input::List(messages.collect())),
-        ("add_generation_prompt", Input::Bool(true)),
-        ("tools", Input::None),
-        ("documents", Input::None),
+    messages: impl Serialize,
+    variables: impl Serialize,
+) -> Value {
+    let messages = Value::from(Serde(messages));
+    let messages: Value = messages.try_iter().into_iter().flatten().map(normalized).collect();
+    let defaults = [
+        ("add_generation_prompt", Value::from(true)),
+        ("tools", Value::from(())),
+        ("documents", Value::from(())),
     ];
-    variables.extend(special_tokens.into_iter().map(|(name, token)| (name, Input::Text(token))));
-    variables
+    let tokens = special_tokens.into_iter().map(|(name, token)| (name, Value::from(token)));
+    let defaults = defaults.into_iter().chain(tokens).map(|(name, value)| (name.into(), value));
+    let given = entries(&Value::from(Serde(variables)));
+    Value::from_pairs(defaults.chain(given).chain([("messages".into(), messages)]))
+}
+
+/// `message` without its nulls, and with its thoughts under the two names that templates read.
+fn normalized(message: Value) -> Value {
+    let mut fields = entries(&message);
+    fields.retain(|(_, value)| !value.is_none());
+    let field = |name| fields.iter().find(|(key, _)| key.as_str() == Some(name));
+    let thoughts = ["reasoning_content", "thinking", "reasoning"].into_iter().find_map(field);
+    if let Some((_, thoughts)) = thoughts.cloned() {
+        fields.insert(0, ("thinking".into(), thoughts.clone()));
+        fields.push(("reasoning_content".into(), thoughts));
+    }
+    Value::from_pairs(fields)
+}
+
+/// The keys and values of a map. Any other value has none.
+fn entries(map: &Value) -> Vec<(Value, Value)> {
+    let map = map.as_object().filter(|_| map.kind() == ValueKind::Map);
+    map.and_then(|map| map.try_iter_pairs()).into_iter().flatten().collect()
 }

@@ -7,11 +7,11 @@ import json
 import sys
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers.utils.chat_template_utils import _normalize_chat_messages, render_jinja_template
 
 
 def render(template: str, variables: dict[str, Any]) -> str | None:
-    messages = variables.pop("messages")
+    messages = _normalize_chat_messages(variables.pop("messages"))
     try:
         return render_jinja_template([messages], chat_template=template, **variables)[0][0]
     except Exception:

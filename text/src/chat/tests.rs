@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 
-use super::*;
+use super::{Message, context, jinja};
 
 /// Templates, each with what transformers renders of it, or null if it raises.
 fn golden() -> Vec<(String, Option<String>)> {
@@ -15,15 +15,15 @@ fn golden() -> Vec<(String, Option<String>)> {
 
 const QUESTION: Message = Message { role: "user", content: " Who's <there>?\n\"é\" 😀 " };
 
-fn usual_variables() -> Vec<(&'static str, Input<'static>)> {
-    variables(&[QUESTION], [("eos_token", "</s>")])
+fn render(template: &str, messages: &[Message]) -> tritpack_ternary::Result<String> {
+    jinja::render(template, &context([("eos_token", "</s>")], messages, ()))
 }
 
 #[test]
 fn small_templates_render_as_in_transformers() {
     let mut wrong = Vec::new();
     for (template, expected) in golden() {
-        let found = jinja::render(&template, &usual_variables());
+        let found = render(&template, &[QUESTION]);
         if found.as_ref().ok() != expected.as_ref() {
             wrong.push(format!("{template:?} gives {found:?}, not {expected:?}"));
         }
@@ -38,29 +38,30 @@ fn a_long_conversation_is_within_the_limits() {
     let messages = turns.repeat(2000);
     let template = "{% for m in messages %}{{ '<' + m.role + '>' + m.content | trim + '\n' }}\
                     {% if loop.index0 == messages | length - 1 %}!{% endif %}{% endfor %}";
-    let text = jinja::render(template, &variables(&messages, [])).unwrap();
+    let text = render(template, &messages).unwrap();
     assert_eq!(text.lines().count(), 4001);
 }
 
 #[test]
-fn chains_of_any_length_render() {
+fn long_chains_render_and_longer_ones_are_refused() {
     for (start, link, end, expected) in [
         ("{% if false %}", "{% elif false %}", "{% endif %}a", "a"),
-        ("{{ 0", " + 1", " }}", "50000"),
+        ("{{ 0", " + 1", " }}", "150"),
         ("{{ 'a'", " ~ ''", " }}", "a"),
         ("{{ 'a'", " | trim", " }}", "a"),
         ("{{ 'a'", "[0].lower()", " }}", "a"),
         ("{{ 1", " <= 1", " }}", "True"),
         ("{{ 0", " or 0", " }}", "0"),
     ] {
-        let template = [start, &link.repeat(50_000), end].concat();
-        assert_eq!(jinja::render(&template, &[]).unwrap(), expected, "{link}");
+        let chain = |links| [start, &link.repeat(links), end].concat();
+        assert_eq!(render(&chain(150), &[]).unwrap(), expected, "{link}");
+        assert_past_a_limit(&chain(50_000));
     }
 }
 
 #[track_caller]
 fn assert_past_a_limit(template: &str) {
-    let outcome = jinja::render(template, &[]).map(|text| text.len());
+    let outcome = render(template, &[]).map(|text| text.len());
     assert_eq!(outcome.map_err(|error| error.code()), Err("limit_exceeded"), "{template:.200}");
 }
 
@@ -142,19 +143,6 @@ fn values_that_grow_without_end_are_refused() {
     );
 }
 
-fn input(value: &Value) -> Input<'_> {
-    match value {
-        Value::Null => Input::None,
-        Value::Bool(flag) => Input::Bool(*flag),
-        Value::String(text) => Input::Text(text),
-        Value::Array(items) => Input::List(items.iter().map(input).collect()),
-        Value::Object(members) => {
-            Input::Dict(members.iter().map(|(key, value)| (key.as_str(), input(value))).collect())
-        }
-        Value::Number(_) => unreachable!("no test passes a number"),
-    }
-}
-
 /// What transformers renders for each template with its variables, which are JSON text.
 fn transformers(jobs: &[(&str, String)]) -> Vec<Option<String>> {
     let python = env::var_os("TRITPACK_PYTHON").expect("TRITPACK_PYTHON names a Python");
@@ -181,36 +169,63 @@ fn the_golden_renderings_are_those_of_transformers() {
     assert_eq!(transformers(&jobs), expected);
 }
 
-/// Conversations with and without a system message, special tokens and tools.
+/// Conversations with and without a system message, special tokens, tools and earlier thoughts.
 fn conversations() -> Vec<Value> {
     let turn = |role: &str, content: &str| json!({ "role": role, "content": content });
     let user = turn("user", QUESTION.content);
     let system = turn("system", "Be brief.\n");
     let answer = turn("assistant", "<think>\nHm.\n</think>\n\nIt's me.");
-    let function =
-        json!({ "name": "f", "arguments": { "city": "Köln", "days": ["a", true, null] } });
-    let call = json!({ "id": "call12345", "type": "function", "function": function });
-    let calling = json!({ "role": "assistant", "content": "", "tool_calls": [call] });
-    let result =
-        json!({ "role": "tool", "name": "f", "tool_call_id": "call12345", "content": "9" });
-    let city = json!({ "type": "string", "description": "A <city>", "enum": ["a", "b"] });
-    let days = json!({ "type": "array", "description": "When", "items": { "type": "string" } });
-    let parameters = json!({ "type": "object", "properties": { "city": city, "days": days }, "required": ["city"] });
-    let tool = json!({ "name": "f", "description": "It's f", "parameters": parameters });
-    let tools = json!([{ "type": "function", "function": tool }]);
+    let thoughtful = json!({ "role": "assistant", "content": "Me.", "reasoning_content": "Hm.\n" });
+    let in_parts = json!({ "role": "user", "content": [{ "type": "text", "text": "Who?" }] });
+    let arguments = json!({
+        "city": "Köln's \"<b>\"", "days": ["a", true, null, { "n": 2 }], "hot": false, "n": 3, "step": 1e-7,
+    });
+    let call = |id: &str, arguments: &Value| json!({ "id": id, "type": "function", "function": { "name": "f", "arguments": arguments } });
+    let calling = json!({ "role": "assistant", "content": "", "tool_calls": [call("call12345", &arguments)] });
+    let calls = [call("call12345", &json!({})), call("call67890", &json!({ "n": 0.5 }))];
+    let calling_twice =
+        json!({ "role": "assistant", "content": null, "reasoning": "Ask.", "tool_calls": calls });
+    let as_text = [call("call12345", &arguments.to_string().into())];
+    let calling_as_text = json!({ "role": "assistant", "content": "So.", "tool_calls": as_text });
+    let result = |id: &str| json!({ "role": "tool", "name": "f", "tool_call_id": id, "content": "{\"a\": 9}" });
+    let [first, second] = ["call12345", "call67890"].map(result);
+    let properties = json!({
+        "city": { "type": "string", "description": "A <city>", "enum": ["a", "b"], "default": "a" },
+        "days": { "type": "array", "description": "When", "items": { "type": "string" } },
+        "n": { "type": ["integer", "null"], "description": "How many", "minimum": 0 },
+        "where": {
+            "type": "object", "description": "A place", "required": ["x"],
+            "properties": { "x": { "type": "number", "description": "East", "maximum": 1.5 } },
+        },
+    });
+    let mut simple = properties.clone();
+    simple.as_object_mut().unwrap().retain(|name, _| name == "city" || name == "days");
+    let tool = |name: &str, properties: &Value| {
+        let parameters =
+            json!({ "type": "object", "properties": properties, "required": ["city"] });
+        let function = json!({ "name": name, "description": "It's f", "parameters": parameters });
+        json!({ "type": "function", "function": function })
+    };
+    let tools = json!({ "tools": [tool("f", &simple)] });
     let mut conversations = Vec::new();
-    for (messages, tools) in [
-        (json!([user]), Value::Null),
-        (json!([turn("user", "")]), Value::Null),
-        (json!([system, user]), Value::Null),
-        (json!([system, user, answer, user]), Value::Null),
-        (json!([user, answer, user, answer]), Value::Null),
-        (json!([user]), tools.clone()),
-        (json!([system, user, calling, result]), tools),
+    for (messages, mut variables) in [
+        (json!([user]), json!({})),
+        (json!([turn("user", "")]), json!({})),
+        (json!([in_parts]), json!({})),
+        (json!([system, user]), json!({ "enable_thinking": false })),
+        (json!([system, user]), json!({ "enable_thinking": true, "reasoning_effort": "low" })),
+        (json!([system, user, answer, user]), json!({})),
+        (json!([user, thoughtful, user]), json!({})),
+        (json!([user, answer, user, thoughtful]), json!({ "add_generation_prompt": false })),
+        (json!([user]), json!({ "documents": [{ "title": "A", "text": "It's <b>." }] })),
+        (json!([user]), json!({ "tools": [] })),
+        (json!([user]), json!({ "tools": [tool("f", &simple), tool("g", &properties)] })),
+        (json!([system, user, calling, first]), tools.clone()),
+        (json!([user, calling_as_text, first]), tools.clone()),
+        (json!([user, calling_twice, first, second, thoughtful, user]), tools),
     ] {
-        let mut variables = json!({
-            "messages": messages, "tools": tools, "documents": null, "add_generation_prompt": true,
-        });
+        variables["messages"] = messages;
+        variables.as_object_mut().unwrap().entry("add_generation_prompt").or_insert(json!(true));
         conversations.push(variables.clone());
         variables["bos_token"] = json!("<s>");
         variables["eos_token"] = json!("</s>");
@@ -237,9 +252,9 @@ fn published_templates_render_as_in_transformers() {
 
     let mut wrong = Vec::new();
     for (((template, path), conversation), expected) in pairs().zip(renderings) {
-        let Input::Dict(variables) = input(conversation) else { unreachable!("it is an object") };
-        let found = jinja::render(template, &variables);
+        let found = jinja::render(template, &context([], &conversation["messages"], conversation));
         if found.as_ref().ok() != expected.as_ref() {
+            let found = found.map_err(|error| error.to_string());
             wrong.push(format!("{} gives\n{found:?}, not\n{expected:?}", path.display()));
         }
     }

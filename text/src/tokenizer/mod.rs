@@ -82,12 +82,12 @@ impl Tokenizer {
 
     /// The tokens of a conversation in which the user has said `message`.
     pub fn encode_chat(&self, message: &str) -> Result<Vec<u32>> {
-        self.encode_bare(&chat::render(&self.vocabulary, message)?)
+        self.encode_bare(&self.render_conversation(&[Message { role: "user", content: message }])?)
     }
 
     /// The text that asks the model for the turn after `messages`. It has its own start token.
     pub fn render_conversation(&self, messages: &[Message]) -> Result<String> {
-        chat::render_conversation(&self.vocabulary, messages)
+        chat::render_prompt(&self.vocabulary, messages, ())
     }
 
     /// The tokens of `text`, and no others.

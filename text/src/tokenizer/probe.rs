@@ -4,13 +4,11 @@
 //! token that is part of a word can play a part in encoding that word. So each side first cuts the
 //! texts into words, and then builds its model from the few tokens that may occur in them.
 
-use std::collections::HashSet;
-
 use tokenizers::models::bpe::BPE;
 use tokenizers::{NormalizerWrapper, PreTokenizerWrapper};
 use tritpack_ternary::{Code, Error, Original, Pipeline, Result, Segmenter, Vocabulary, Warning};
 
-use super::sentencepiece::{self, Pieces};
+use super::sentencepiece::Pieces;
 use super::words::{self, Prefix, Word};
 use super::{build, invalid};
 
@@ -47,81 +45,66 @@ struct Reading {
 
 /// Compares a vocabulary with the tokenizer that it was derived from, if it was.
 ///
-/// A difference that follows from a setting which GGUF cannot express is warned of, with one
-/// example for each such setting. Any other is refused.
+/// A difference from the `tokenizers` library is refused. One from SentencePiece is warned of, since
+/// transformers does not run SentencePiece either, and derives merges from its scores as we do.
 pub fn probe_tokenizer(vocabulary: &Vocabulary) -> Result<Vec<Warning>> {
     let Some(original) = &vocabulary.original else { return Ok(Vec::new()) };
     let texts = texts(vocabulary, original);
     let ours = written(vocabulary, &texts).map_err(invalid)?;
     let theirs = match original {
         Original::Pipeline(pipeline) => by_pipeline(vocabulary, pipeline, &texts),
-        Original::SentencePiece { character_map, removes_extra_spaces } => {
-            by_sentencepiece(vocabulary, character_map, *removes_extra_spaces, &texts)
-        }
+        Original::SentencePiece { .. } => by_sentencepiece(vocabulary, &texts),
     };
-    let theirs = match theirs {
-        Ok(theirs) => theirs,
-        Err(cause) => {
-            let message = format!(
-                "the source's own tokenizer does not load, so the file's is not compared with it: \
-                 {cause}"
-            );
-            return Ok(vec![Warning::new(Code::TokenizerNotProbed, message)]);
-        }
+    let mut readings = texts.iter().zip(ours).zip(theirs.map_err(invalid)?);
+    let Some(((text, ours), theirs)) = readings.find(|((_, ours), theirs)| ours.ids != theirs.ids)
+    else {
+        return Ok(Vec::new());
     };
-
-    let mut warnings = Vec::new();
-    let mut causes = HashSet::new();
-    for ((text, ours), theirs) in texts.iter().zip(ours).zip(theirs) {
-        if ours.ids == theirs.ids {
-            continue;
-        }
-        let example = format!(
-            "{text:?} is {:?} to the source's tokenizer and {:?} to the file's",
+    let example = |source| {
+        format!(
+            "{text:?} is {:?} to {source} and {:?} to the file's tokenizer",
             theirs.ids, ours.ids
+        )
+    };
+    let Original::Pipeline(pipeline) = original else {
+        let message = format!(
+            "GGUF orders pieces of equal score and spaces user-defined ones in its own way: {}",
+            example("SentencePiece")
         );
-        match cause(vocabulary, original, text, ours.words == theirs.words) {
-            Some(cause) if causes.insert(cause) => {
-                let message = format!("GGUF cannot express {cause}: {example}");
-                warnings.push(Warning::new(Code::TokenizerApproximated, message));
-            }
-            Some(_) => {}
-            None => {
-                let message = format!("GGUF has no tokenizer like the source's: {example}");
-                let hint = "compare `normalizer` and `pre_tokenizer` in `tokenizer.json` with the \
-                            base model's; docs/tokenizers.md lists those that convert";
-                return Err(Error::refused(Code::TokenizerDiffers, message, hint));
-            }
-        }
-    }
-    Ok(warnings)
+        return Ok(vec![Warning::new(Code::TokenizerApproximated, message)]);
+    };
+    let (cause, hint) = cause(vocabulary, pipeline, text, ours.words == theirs.words);
+    let message = format!("GGUF cannot express {cause}: {}", example("the source's"));
+    Err(Error::refused(Code::TokenizerDiffers, message, hint))
 }
 
-/// The setting that explains why `text` gets other ids, if there is one.
+/// The setting for which `text` gets other ids, and the remedy.
 fn cause(
     vocabulary: &Vocabulary,
-    original: &Original,
+    pipeline: &Pipeline,
     text: &str,
     same_words: bool,
-) -> Option<&'static str> {
-    match (original, &vocabulary.segmenter) {
-        (Original::SentencePiece { .. }, _) if same_words => {
-            Some("how SentencePiece orders pieces of equal score")
-        }
-        (Original::SentencePiece { .. }, _) => {
-            Some("how `tokenizer.model` normalizes text and spaces its user-defined pieces")
-        }
-        (_, Segmenter::Pieces { .. }) if same_words => {
-            Some("this model's `merges`, `ignore_merges` and `fuse_unk` as scores")
-        }
-        (_, Segmenter::BytePairs { .. }) if same_words => {
-            Some("`unk_token` or `byte_fallback` for a byte that has no token")
-        }
-        (Original::Pipeline(pipeline), _) => {
-            let mut tokens = pipeline.normalized.iter().map(|&id| &vocabulary.tokens[id as usize]);
-            let occurs = tokens.any(|token| text.contains(token.as_str()));
-            occurs.then_some("an added token that is `normalized`")
-        }
+) -> (&'static str, &'static str) {
+    let mut normalized = pipeline.normalized.iter().map(|&id| &vocabulary.tokens[id as usize]);
+    match vocabulary.segmenter {
+        Segmenter::Pieces { .. } if same_words => (
+            "this model's `merges`, `ignore_merges` and `fuse_unk` as scores",
+            "if the model was trained with a `tokenizer.model`, put that file in place of \
+             `tokenizer.json`",
+        ),
+        Segmenter::BytePairs { .. } if same_words => (
+            "`unk_token` or `byte_fallback` for a byte that has no token",
+            "to drop such bytes instead, turn both off under `model` in `tokenizer.json`",
+        ),
+        _ if normalized.any(|token| text.contains(token.as_str())) => (
+            "an added token that is `normalized`",
+            "to accept the difference, list that token with `normalized` false in \
+             `tokenizer.json` and in any `added_tokens_decoder`",
+        ),
+        _ => (
+            "the source's `normalizer` and `pre_tokenizer`",
+            "compare them with the base model's; docs/tokenizers.md lists those that convert",
+        ),
     }
 }
 
@@ -191,21 +174,14 @@ fn by_pipeline(
     encode(words, &model.vocab_and_merges(ids, merges).build()?)
 }
 
-/// The readings of SentencePiece.
-fn by_sentencepiece(
-    vocabulary: &Vocabulary,
-    character_map: &[u8],
-    removes_extra_spaces: bool,
-    texts: &[String],
-) -> tokenizers::Result<Vec<Reading>> {
+/// The readings of SentencePiece, without the normalizer that transformers leaves out too.
+fn by_sentencepiece(vocabulary: &Vocabulary, texts: &[String]) -> tokenizers::Result<Vec<Reading>> {
     let Segmenter::Pieces { scores, space_prefix, .. } = &vocabulary.segmenter else {
         return Err("it has no scores".into());
     };
-    let read = |text: &String| {
-        sentencepiece::normalize(text, character_map, removes_extra_spaces, *space_prefix)
-    };
-    let spelled: Option<Vec<String>> = texts.iter().map(read).collect();
-    let spelled = spelled.ok_or("`precompiled_charsmap` in `tokenizer.model` is damaged")?;
+    let prefix = if *space_prefix { words::SPACE } else { "" };
+    let spell = |text: &String| [prefix, &text.replace(' ', words::SPACE)].concat();
+    let spelled: Vec<String> = texts.iter().map(spell).collect();
     let words: Vec<_> = spelled.iter().map(|text| vec![Word::Text(text.clone())]).collect();
     let reach = Reach::of(&words);
     let pieces = Pieces::new(vocabulary, scores, |token| reach.may_hold(token));

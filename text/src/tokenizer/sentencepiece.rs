@@ -7,64 +7,6 @@ use std::collections::HashMap;
 
 use tritpack_ternary::{TokenKind, Vocabulary};
 
-use super::words::SPACE;
-
-/// `text` as a model with these settings spells it, or `None` if its character map is damaged.
-pub(super) fn normalize(
-    text: &str,
-    character_map: &[u8],
-    removes_extra_spaces: bool,
-    space_prefix: bool,
-) -> Option<String> {
-    let mut mapped = String::new();
-    let mut rest = text;
-    while let Some(first) = rest.chars().next() {
-        let unchanged = (first.len_utf8(), &rest[..first.len_utf8()]);
-        let (length, replacement) = longest_rule(character_map, rest)?.unwrap_or(unchanged);
-        mapped += replacement;
-        rest = rest.get(length..)?;
-    }
-    if removes_extra_spaces {
-        mapped = mapped.split(' ').filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
-    }
-    if space_prefix && !mapped.is_empty() {
-        mapped.insert(0, ' ');
-    }
-    Some(mapped.replace(' ', SPACE))
-}
-
-/// The length of the longest start of `text` that `map` replaces, and its replacement.
-///
-/// A map is the size of a trie as a u32, the trie as a double array in the layout of darts-clone,
-/// and then the replacements, each ended by a zero. The outer `None` means that it is damaged.
-fn longest_rule<'a>(map: &'a [u8], text: &str) -> Option<Option<(usize, &'a str)>> {
-    const HAS_LEAF: usize = 1 << 8;
-    const IS_LEAF: usize = 1 << 31;
-    if map.is_empty() {
-        return Some(None);
-    }
-    let (size, rest) = map.split_first_chunk()?;
-    let (trie, replacements) = rest.split_at_checked(u32::from_le_bytes(*size) as usize)?;
-    let unit = |at: usize| Some(u32::from_le_bytes(*trie.as_chunks().0.get(at)?) as usize);
-    let offset = |unit: usize| (unit >> 10) << ((unit & (1 << 9)) >> 6);
-
-    let mut rule = None;
-    let mut at = offset(unit(0)?);
-    for (length, byte) in (1..).zip(text.bytes().map(usize::from)) {
-        let node = unit(at ^ byte)?;
-        if node & (IS_LEAF | 0xff) != byte {
-            break;
-        }
-        at ^= byte ^ offset(node);
-        if node & HAS_LEAF != 0 {
-            let replacement = replacements.get(unit(at)? & !IS_LEAF..)?;
-            let replacement = std::ffi::CStr::from_bytes_until_nul(replacement).ok()?;
-            rule = Some((length, replacement.to_str().ok()?));
-        }
-    }
-    Some(rule)
-}
-
 /// The pieces of a model.
 pub(super) struct Pieces<'a> {
     /// The id and the score of each piece of text.
