@@ -51,6 +51,7 @@ fn merges_that_scores_cannot_stand_for_are_refused() {
             let tokens = ["<unk>", "<s>", "</s>", MARK, "x", "y", "z", "xy", "yz", "xyz"];
             file["model"]["vocab"] = tokens.into_iter().zip(0..).collect();
             file["model"]["merges"] = merges;
+            file["model"]["unk_token"] = json!("<unk>");
         })
     };
     // Here `x` and `yz` never meet, so it is no matter that scores would join them.

@@ -197,7 +197,10 @@ fn qwen3_5_s_published_settings_give_no_warning() {
     for model in ["qwen35", "bonsai2-mlx"] {
         let checkpoint = Checkpoint::of(model).set("tokenizer_config.json", settings.clone());
         let report = checkpoint.convert(&["--json"]).exits(0).json();
-        assert!(!report["warnings"].to_string().contains("token"), "{report}");
+        for warning in report["warnings"].as_array().unwrap() {
+            let code = warning["code"].as_str().unwrap();
+            assert!(!code.contains("token") && !code.contains("setting"), "{warning}");
+        }
         assert!(!checkpoint.gguf(&[]).mentions("qwen2"));
     }
 }

@@ -2,20 +2,18 @@
 //!
 //! Fuel pays for a list's slots, but not for what they refer to. So `[v, v]` in a loop cheaply
 //! doubles what printing or comparing `v` takes, and `[v]` nests until dropping it overflows the
-//! stack. Here each instruction that may yield a list or a map is followed by one that measures it.
+//! stack. So each list or map is measured when it is built, and again when it is compared.
 
-use minijinja::machinery::{Instruction, Instructions};
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 use tritpack_ternary::limits;
 
 use super::{invalid, too_deep};
 
-// The names of our filters and our test. No template can spell them.
-const IS_CONTAINER: &str = "$container";
-const MEASURE: &str = "$measure";
-const STORE: &str = "$store";
-const ITERATE: &str = "$iterate";
+// The names of the hooks. No template can spell them.
+pub(super) const IS_CONTAINER: &str = "$container";
+pub(super) const MEASURE: &str = "$measure";
+pub(super) const STORE: &str = "$store";
 
 pub(super) fn install(environment: &mut Environment) {
     environment.add_test(IS_CONTAINER, |value: &Value| value.as_object().is_some());
@@ -24,69 +22,6 @@ pub(super) fn install(environment: &mut Environment) {
         true => Err(stateful_item()),
         false => Ok(value),
     });
-    // minijinja loops over none as over an empty list.
-    environment.add_filter(ITERATE, |value: Value| match value.is_none() {
-        true => Err(invalid("none is not iterable")),
-        false => Ok(value),
-    });
-}
-
-/// `code` with the checks put in, and its jumps adjusted.
-pub(super) fn with_checks<'a>(code: &Instructions<'a>) -> Instructions<'a> {
-    use Instruction::*;
-    /// Tells the machine to look the name up each time.
-    const UNCACHED: u8 = !0;
-    let apply = |filter| ApplyFilter(filter, Some(1), UNCACHED);
-    let mut checked = Instructions::new(code.name(), code.source());
-    let mut starts = Vec::new();
-    let mut places = Vec::new();
-    for (place, instruction) in (0..).map_while(|place| Some((place, code.get(place)?))) {
-        let line = code.get_line(place).unwrap_or(1) as u16;
-        let mut add = |instruction| checked.add_with_line(instruction, line);
-        let before = match instruction {
-            SetAttr(_) => vec![Swap, apply(STORE), Swap],
-            PushLoop(_) => vec![apply(ITERATE)],
-            Eq | Ne | Lt | Lte | Gt | Gte | In | CompareAndPreserve(_) => vec![apply(MEASURE)],
-            PerformTest(_, Some(2), _) => vec![apply(MEASURE)],
-            _ => Vec::new(),
-        };
-        let start = before.into_iter().map(&mut add).min();
-        let own = add(instruction.clone());
-        starts.push(start.unwrap_or(own));
-        places.push(own);
-        if let BuildList(_)
-        | BuildTuple(_)
-        | BuildMap(_)
-        | Add
-        | Mul
-        | Slice
-        | ApplyFilter(..)
-        | CallFunction(..)
-        | CallMethod(..)
-        | CallObject(_)
-        | Lookup("varargs" | "kwargs") = instruction
-        {
-            // A filter costs fuel for each byte of a string, so strings go around it.
-            add(DupTop);
-            add(PerformTest(IS_CONTAINER, Some(1), UNCACHED));
-            add(JumpIfFalse(own + 5));
-            add(apply(MEASURE));
-        }
-    }
-    for place in places {
-        if let Some(
-            Jump(target)
-            | JumpIfFalse(target)
-            | JumpIfFalseOrPop(target)
-            | JumpIfTrueOrPop(target)
-            | Iterate(target)
-            | BuildMacro(_, target, _),
-        ) = checked.get_mut(place)
-        {
-            *target = starts.get(*target as usize).copied().unwrap_or(u32::MAX);
-        }
-    }
-    checked
 }
 
 /// A value with all that it holds, counted as often as it is held.
@@ -105,14 +40,14 @@ impl Size {
     }
 
     /// The size of `value`, if the fuel that is left would pay for printing it.
-    pub(super) fn within_fuel(state: &State, value: &Value) -> Result<Self, Error> {
+    fn within_fuel(state: &State, value: &Value) -> Result<Self, Error> {
         let mut size = Self::default();
         size.add(value, 0, state.fuel_levels().map_or(u64::MAX, |(_, left)| left))?;
         Ok(size)
     }
 
     /// The fuel that printing the value takes, at the least.
-    pub(super) fn printing_cost(&self) -> u64 {
+    fn printing_cost(&self) -> u64 {
         self.values + self.bytes / 64
     }
 
@@ -159,9 +94,23 @@ fn measure(state: &State, value: Value) -> Result<Value, Error> {
     Ok(value)
 }
 
+/// Pays beforehand for formatting with `pattern`, which minijinja charges for only afterwards. Each
+/// field may print any of the `arguments`, and each number may be a field's width.
+pub(super) fn pay_for_format(
+    state: &State,
+    pattern: &str,
+    arguments: &[Value],
+) -> Result<(), Error> {
+    let size = Size::within_fuel(state, &arguments.iter().cloned().collect())?;
+    state.consume_fuel(pattern.matches(['{', '%']).count() as u64 * size.printing_cost())?;
+    let mut numbers =
+        pattern.split(|c: char| !c.is_ascii_digit()).filter_map(|run| run.parse().ok());
+    numbers.try_for_each(|width: u64| state.consume_fuel(width / 16))
+}
+
 /// Whether `value` is a namespace, a loop or a macro. What those refer to changes after they are
 /// measured, and may be themselves.
-fn is_stateful(value: &Value) -> bool {
+pub(super) fn is_stateful(value: &Value) -> bool {
     let name = value.as_object().map_or("", |object| object.type_name());
     ["::Namespace", "::Loop", "::Macro"].iter().any(|end| name.ends_with(end))
 }

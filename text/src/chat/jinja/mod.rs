@@ -2,11 +2,13 @@
 //!
 //! A template comes with a model, so it is untrusted code. minijinja's fuel bounds its steps and
 //! the bytes that it allocates. [`source`] bounds how deeply its text nests, and [`bounds`] how deep
-//! and large its values are. Both use minijinja's compiler, which is why its version is pinned.
+//! and large its values are. Where minijinja has no hook, [`rewrite`] puts one into the compiled
+//! code, which is why its version is pinned.
 
 mod bounds;
 mod json;
 mod python;
+mod rewrite;
 mod source;
 
 use std::collections::BTreeMap;
@@ -36,7 +38,7 @@ pub(super) fn render(template: &str, context: &Value) -> Result<String> {
         let fuel = limits::TEMPLATE_STEPS.max + input.bytes + FUEL_PER_VALUE * input.values;
         environment.set_fuel(Some(fuel));
         let compiled = environment.template_from_str(&source).map_err(refusal)?;
-        let code = bounds::with_checks(&machinery::get_compiled_template(&compiled).instructions);
+        let code = rewrite::with_hooks(&machinery::get_compiled_template(&compiled).instructions);
 
         let mut text = String::new();
         let blocks = BTreeMap::new();

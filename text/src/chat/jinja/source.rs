@@ -4,7 +4,7 @@ use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 use tritpack_ternary::{Result, limits};
 
-use super::{past_limit, refusal, too_deep};
+use super::{invalid, past_limit, refusal, too_deep};
 
 /// `template` with Jinja2's line breaks, and with transformers' `generation` blocks, which only
 /// mark text, as `with` blocks. Refuses one that is too long or too deep to compile.
@@ -23,6 +23,11 @@ pub(super) fn prepare(template: &str, syntax: SyntaxConfig) -> Result<String> {
         if let Some(end @ ("" | "end")) = keyword.strip_suffix("generation") {
             prepared.extend([&template[copied..span.start_offset as usize], end, "with"]);
             copied = span.end_offset as usize;
+        }
+        let spelling = || &template[span.start_offset as usize..span.end_offset as usize];
+        // minijinja would keep this escape as it is.
+        if matches!(token, Token::String(_)) && spelling().replace("\\\\", "").contains("\\U") {
+            return Err(refusal(invalid("the escape `\\U` is not supported")));
         }
         starts_tag = matches!(token, Token::BlockStart);
         let most = limits::TEMPLATE_TOKENS.max;
