@@ -7,6 +7,7 @@
 
 pub mod cuda;
 pub mod exact;
+pub mod faults;
 pub mod floats;
 pub mod probe;
 #[cfg(feature = "wgpu")]

@@ -2,7 +2,7 @@
 fn give(row: u32, head: u32, place: u32, value: f32) {
     var gate = 1.0;
     if GATED == 1 {
-        gate = sigmoid(projected[row * PROJECTED + head * QUERY_SIZE + SIZE + place]);
+        gate = sigmoid(bitcast<f32>(projected[row * PROJECTED + head * QUERY_SIZE + SIZE + place]));
     }
     out[(row * HEADS + head) * SIZE + place] = value * gate;
 }

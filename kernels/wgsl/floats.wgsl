@@ -20,16 +20,13 @@ fn widen_halves(unit: vec4u) -> mat2x4f {
     );
 }
 
-// A NaN counts as infinite. `max` alone would drop it, and it must reach the logits to be reported.
 fn largest_magnitude(four: vec4f) -> f32 {
-    const INFINITY = 0x7f800000u;
-    let bits = bitcast<vec4u>(four) & vec4u(0x7fffffff);
-    return bitcast<f32>(min(max(max(bits.x, bits.y), max(bits.z, bits.w)), INFINITY));
+    return max(max(abs(four.x), abs(four.y)), max(abs(four.z), abs(four.w)));
 }
 
-// The int8 scale for values of up to this magnitude. Unlike `max`, this keeps a NaN.
+// The int8 scale for values of up to this magnitude.
 fn scale_for(largest: f32) -> f32 {
-    return select(largest, 1e-5, largest < 1e-5) / 127.0;
+    return max(largest, 1e-5) / 127.0;
 }
 
 // Four values rounded to int8. Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits,

@@ -15,7 +15,7 @@ struct Tokens {
 }
 
 var<immediate> tokens: Tokens;
-@group(0) @binding(0) var<storage> projected: array<f32>;
+@group(0) @binding(0) var<storage> projected: array<u32>;
 // The sine and cosine for each pair of each row. A GPU's own are too coarse for large angles.
 @group(0) @binding(1) var<storage> turns: array<vec2f>;
 @group(0) @binding(2) var<storage> query_biases: array<f32>;
@@ -25,8 +25,7 @@ var<immediate> tokens: Tokens;
 @group(0) @binding(6) var<storage> key_norm: array<f32>;
 @group(0) @binding(7) var<storage, read_write> keys: array<vec4u>;
 @group(0) @binding(8) var<storage, read_write> values: array<vec4u>;
-// The complement of the first layer with a value that F16 cannot hold, or else zero.
-@group(0) @binding(9) var<storage, read_write> overflow: atomic<u32>;
+@group(0) @binding(9) var<storage, read_write> faults: Faults;
 
 var<workgroup> heads: array<vec3f, 8 * UNITS>;
 // What `prepare_heads` leaves.
@@ -34,18 +33,19 @@ var<workgroup> query: array<mat2x4f, UNITS>;
 var<workgroup> new_key: array<vec4u, UNITS>;
 var<workgroup> new_value: array<vec4u, UNITS>;
 
-// The nearest F16 to each value. How `pack2x16float` rounds is left to the driver.
+// The nearest finite F16 to each value. How `pack2x16float` rounds is left to the driver.
 fn to_halves(four: vec4f) -> vec2u {
     const SMALLEST_NORMAL = 0x38800000u;
+    const OVERFLOWS = 0x477ff000u; // 65520
     const EXPONENT_SHIFT = (127u - 15u) << 23;
     let bits = bitcast<vec4u>(abs(four));
     let is_odd = (bits >> vec4u(13)) & vec4u(1);
-    let normal = min((bits - EXPONENT_SHIFT + 0xfff + is_odd) >> vec4u(13), vec4u(0x7c00));
+    let normal = min((bits - EXPONENT_SHIFT + 0xfff + is_odd) >> vec4u(13), vec4u(0x7bff));
     let subnormal = vec4u(round(min(abs(four), vec4f(1.0)) * 0x1p24f));
     let signs = (bitcast<vec4u>(four) >> vec4u(16)) & vec4u(0x8000);
     let halves = signs | select(normal, subnormal, bits < vec4u(SMALLEST_NORMAL));
-    if any(abs(four) >= vec4f(65520.0)) {
-        atomicMax(&overflow, ~tokens.layer);
+    if any(bits >= vec4u(OVERFLOWS)) {
+        atomicMax(&faults.cache_overflow, ~tokens.layer);
     }
     return halves.xz | (halves.yw << vec2u(16));
 }
@@ -54,7 +54,9 @@ fn load_heads(row: u32, head: u32, place: u32) -> vec3f {
     let key_place = head / SHARING * SIZE + place;
     let key_at = row * PROJECTED + HEADS * QUERY_SIZE + key_place;
     let query_at = row * PROJECTED + head * QUERY_SIZE + place;
-    let own = vec3f(projected[query_at], projected[key_at], projected[key_at + KV_HEADS * SIZE]);
+    let words = vec3u(projected[query_at], projected[key_at], projected[key_at + KV_HEADS * SIZE]);
+    check_finite(magnitude_bits(words.xyzz));
+    let own = bitcast<vec3f>(words);
     if BIASED == 0 {
         return own;
     }

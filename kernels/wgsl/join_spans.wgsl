@@ -7,7 +7,7 @@ struct Tokens {
 
 var<immediate> tokens: Tokens;
 @group(0) @binding(0) var<storage> partials: array<f32>;
-@group(0) @binding(1) var<storage> projected: array<f32>;
+@group(0) @binding(1) var<storage> projected: array<u32>;
 @group(0) @binding(2) var<storage, read_write> out: array<f32>;
 
 var<workgroup> shares: array<f32, THREADS>;

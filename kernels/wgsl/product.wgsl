@@ -6,7 +6,7 @@
 // the size of a subgroup.
 //
 // The layout's file supplies UNITS, `prepare`, `Record`, `fetch` and `add_record`. The input's file
-// supplies bindings 2 and 3, and `prepare_input`.
+// supplies bindings 2, 3 and perhaps 6, and `prepare_input`.
 
 const LANES = 8u;
 const TEAM_THREADS = LANES * SLICES;

@@ -4,8 +4,9 @@
 // The slices of all teams round up to TURNS segments each. A lane takes four columns from each
 // quarter of a segment, so that neighbours read neighbours.
 
-@group(0) @binding(2) var<storage> values: array<vec4f>;
+@group(0) @binding(2) var<storage> values: array<vec4u>;
 @group(0) @binding(3) var<storage> norm_weights: array<vec4f>;
+@group(0) @binding(6) var<storage, read_write> faults: Faults;
 
 const ALL_SLICES = TEAMS * SLICES;
 // One unit more than a segment needs puts neighbouring slices on different banks.
@@ -25,13 +26,16 @@ fn prepare_input(thread: Thread) {
     var weighted: array<mat4x4f, TURNS>;
     var squares = 0.0;
     var largest = 0.0;
+    var largest_bits = 0u;
     for (var turn = 0u; turn < TURNS; turn++) {
         var magnitude = 0.0;
         for (var quarter = 0u; quarter < 4; quarter++) {
             let wanted = ((turn * ALL_SLICES + slice) * 4 + quarter) * LANES + lane;
             let at = min(wanted, fours - 1);
             let row_start = input_rows[0] * (product.stride / 4);
-            var four = select(vec4f(), values[row_start + at], wanted < fours);
+            let words = select(vec4u(), values[row_start + at], wanted < fours);
+            largest_bits = max(largest_bits, magnitude_bits(words));
+            var four = bitcast<vec4f>(words);
             if NORMED == 1 {
                 squares += dot(four, four);
                 four *= norm_weights[at];
@@ -42,6 +46,7 @@ fn prepare_input(thread: Thread) {
         magnitudes[turn * THREADS + thread.index] = magnitude;
         largest = max(largest, magnitude);
     }
+    check_finite(largest_bits);
 
     var gain = 1.0;
     if NORMED == 1 || PER_TOKEN == 1 {

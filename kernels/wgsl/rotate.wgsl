@@ -2,6 +2,7 @@
 
 @group(0) @binding(2) var<storage> signs: array<f32>;
 @group(0) @binding(3) var<storage, read_write> rotated: array<f32>;
+@group(0) @binding(4) var<storage, read_write> faults: Faults;
 
 var<workgroup> block: array<f32, BLOCK>;
 
@@ -11,7 +12,9 @@ fn main(thread: Thread) {
     let first = thread.group.x * BLOCK;
     for (var place = thread.index; place < BLOCK; place += THREADS) {
         let column = first + place;
-        block[place] = value_at(row, column) * four_weights(column)[column % 4] * signs[column];
+        let word = word_at(row, column);
+        check_finite(magnitude_bits(vec4u(word)));
+        block[place] = bitcast<f32>(word) * four_weights(column)[column % 4] * signs[column];
     }
     let factor = norm_gain(thread, row) / sqrt(f32(BLOCK));
     workgroupBarrier();

@@ -3,6 +3,7 @@
 
 @group(0) @binding(2) var<storage, read_write> codes: array<u32>;
 @group(0) @binding(3) var<storage, read_write> scales: array<f32>;
+@group(0) @binding(4) var<storage, read_write> faults: Faults;
 
 const GROUP_THREADS = 32u;
 
@@ -23,7 +24,7 @@ fn largest_in_group(thread: Thread, own: f32) -> f32 {
 fn main(thread: Thread) {
     let row = thread.group.y;
     let word = thread.group.x * THREADS + thread.index;
-    let weighted = four_values(row, 4 * word) * four_weights(4 * word);
+    let weighted = checked_four(row, 4 * word) * four_weights(4 * word);
     var measures: Measures;
     if PER_TOKEN == 1 {
         measures = measure(thread, row);

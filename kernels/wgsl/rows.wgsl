@@ -12,26 +12,32 @@ struct Rows {
 }
 
 var<immediate> rows: Rows;
-@group(0) @binding(0) var<storage> values: array<vec4f>;
+@group(0) @binding(0) var<storage> values: array<vec4u>;
 @group(0) @binding(1) var<storage> norm_weights: array<vec4f>;
 
-fn value_at(row: u32, column: u32) -> f32 {
+fn word_at(row: u32, column: u32) -> u32 {
     let at = row * rows.stride + min(column, rows.columns - 1);
-    return select(0.0, values[at / 4][at % 4], column < rows.columns);
+    return select(0u, values[at / 4][at % 4], column < rows.columns);
 }
 
-// Four values from a multiple of four on, and zeros past the end of the row.
-fn four_values(row: u32, first: u32) -> vec4f {
+// The bits of four values from a multiple of four on, and zeros past the end of the row.
+fn four_words(row: u32, first: u32) -> vec4u {
     if ALIGNED == 1 {
         let at = row * rows.stride + min(first, rows.columns - 4);
-        return select(vec4f(), values[at / 4], first < rows.columns);
+        return select(vec4u(), values[at / 4], first < rows.columns);
     }
-    return vec4f(
-        value_at(row, first),
-        value_at(row, first + 1),
-        value_at(row, first + 2),
-        value_at(row, first + 3),
+    return vec4u(
+        word_at(row, first),
+        word_at(row, first + 1),
+        word_at(row, first + 2),
+        word_at(row, first + 3),
     );
+}
+
+fn checked_four(row: u32, first: u32) -> vec4f {
+    let words = four_words(row, first);
+    check_finite(magnitude_bits(words));
+    return bitcast<vec4f>(words);
 }
 
 // A buffer is padded with zeros to whole fours.
@@ -58,7 +64,7 @@ fn measure(thread: Thread, row: u32) -> Measures {
         var fours: array<vec4f, LOADS>;
         var weights: array<vec4f, LOADS>;
         for (var load = 0u; load < LOADS; load++) {
-            fours[load] = four_values(row, start + 4 * load * THREADS);
+            fours[load] = bitcast<vec4f>(four_words(row, start + 4 * load * THREADS));
             weights[load] = four_weights(start + 4 * load * THREADS);
         }
         for (var load = 0u; load < LOADS; load++) {

@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tritpack_kernels::Layout;
-use tritpack_ternary::{Architecture, Axis, Code, Error, Result, TensorId};
+pub(crate) use tritpack_kernels::faults::{cache_overflow, check_finite};
+use tritpack_ternary::{Architecture, Axis, Result, TensorId};
 
 use crate::batch::{Batch, State};
 use crate::trace::{Output, Rounding};
@@ -96,23 +97,4 @@ impl Tally {
             cache_bytes: 0,
         }
     }
-}
-
-/// Refuses logits that are not numbers.
-pub(crate) fn check_finite(logits: &[f32]) -> Result<()> {
-    if logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
-        return Ok(());
-    }
-    let hint = "the weights are probably damaged: run `tritpack inspect` on them";
-    Err(Error::refused(Code::NonFinite, "the model's logits are NaN or infinite", hint))
-}
-
-/// The error for a key or a value that the F16 cache cannot hold.
-pub(crate) fn cache_overflow(layer: usize) -> Error {
-    let message = format!(
-        "in layer {layer}, attention meets a value above 65504, which its F16 KV cache cannot hold"
-    );
-    let hint = "scale that layer's value projection down and its output projection up, or run \
-                the model with a BF16 or F32 cache in another engine";
-    Error::refused(Code::ActivationOverflow, message, hint)
 }

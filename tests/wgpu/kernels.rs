@@ -150,13 +150,6 @@ fn sums_are_exact_for_all_zeros_no_zeros_and_extreme_activations() {
             assert_exact(&gpu, &tensor, &vec![activation; tokens * COLUMNS], Activations::Token);
         }
     }
-    // Rounding must not turn a NaN into a number.
-    let matrix = load(&gpu, &[&unit_tensor(&[1; COLUMNS], COLUMNS).unwrap()], Layout::TwoBit);
-    for tokens in [1, 9] {
-        let mut values = vec![1.0; tokens * COLUMNS];
-        values[777] = f32::NAN;
-        assert!(!project(&gpu, &matrix, &values, Activations::Token)[0].is_finite());
-    }
 }
 
 #[test]
@@ -238,7 +231,15 @@ fn attention_over_several_spans_matches_a_plain_softmax() {
         };
 
         let turns = &gpu.buffer(0).unwrap();
-        let heads = Heads { layer: 0, spec: &spec, biases: None, norms: None, epsilon: 0.0, turns };
+        let heads = Heads {
+            layer: 0,
+            spec: &spec,
+            biases: None,
+            norms: None,
+            epsilon: 0.0,
+            turns,
+            faults: &gpu.buffer(2).unwrap(),
+        };
         let cache = KvCache::new(gpu, &spec, TOKENS).unwrap();
         let mut attention = Attention::new(gpu).unwrap();
         let mut out = gpu.buffer(0).unwrap();

@@ -96,6 +96,21 @@ fn a_value_that_the_cache_cannot_hold_is_refused_with_its_layer() {
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
+fn activations_that_pass_the_range_of_f32_are_refused() {
+    for name in ["bitnet", "bonsai", "falcon-e-master"] {
+        let mut model = open(name);
+        model.architecture.as_mut().unwrap().multipliers.residual = f32::MAX;
+        let mut engine = load(&model, &settings(Device::Wgpu));
+        for tokens in [&[7][..], &[7, 8, 9]] {
+            let mut sequence = engine.sequence(3).unwrap();
+            let error = engine.likeliest(&mut sequence, tokens).unwrap_err();
+            assert_eq!(error.code(), "non_finite", "{name}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
 fn every_command_runs_and_warns_of_an_adapter_that_is_software() {
     let sandbox = Sandbox::new();
     let checked = ["bench", "decode", &testdata("bitnet"), "--verify", "--device", "wgpu"];

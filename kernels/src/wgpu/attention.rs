@@ -5,8 +5,8 @@ use tritpack_ternary::{Attention as Spec, Code, Error, Pairing, Result};
 use super::kernel::{Constant, Kernel, Launch, arguments, kernel};
 use super::{Buffer, Gpu, Stretch};
 
-const STORE: Kernel = kernel!("cache", "heads", "store");
-const ATTEND: Kernel = kernel!("cache", "heads", "answer", "attend");
+const STORE: Kernel = kernel!("faults", "cache", "heads", "store");
+const ATTEND: Kernel = kernel!("faults", "cache", "heads", "answer", "attend");
 const JOIN_SPANS: Kernel = kernel!("cache", "answer", "join_spans");
 
 /// Spans are multiples of this many positions.
@@ -68,6 +68,8 @@ pub struct Heads<'a> {
     pub epsilon: f32,
     /// For each row of the batch, the sine and the cosine of each pair that turns.
     pub turns: &'a Buffer,
+    /// See [`super::Workspace::faults`].
+    pub faults: &'a Buffer,
 }
 
 /// One sequence's turn at one layer.
@@ -117,7 +119,6 @@ fn token_work(spec: &Spec, positions: usize) -> usize {
 pub struct Attention {
     gpu: Gpu,
     partials: Buffer,
-    overflow: Buffer,
 }
 
 impl Attention {
@@ -133,21 +134,7 @@ impl Attention {
 
     /// This takes next to no memory until it is used.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        Ok(Self { gpu: gpu.clone(), partials: gpu.buffer(0)?, overflow: gpu.buffer(1)? })
-    }
-
-    /// Forgets any overflow of the pass before.
-    pub fn begin(&mut self) {
-        self.overflow.clear();
-    }
-
-    /// Fills `bytes` from a buffer, and with the same wait learns the first layer of this pass that
-    /// met a value too large for its cache.
-    pub fn read_with_overflow(&self, buffer: &Buffer, bytes: &mut [u8]) -> Result<Option<usize>> {
-        let mut complement = 0_u32;
-        let overflow = (&self.overflow, bytemuck::bytes_of_mut(&mut complement));
-        self.gpu.read(&mut [(buffer, bytes), overflow])?;
-        Ok((complement != 0).then_some(!complement as usize))
+        Ok(Self { gpu: gpu.clone(), partials: gpu.buffer(0)? })
     }
 
     /// Extends the cache of each sequence by its rows of `projected`, and attends from those.
@@ -198,7 +185,7 @@ impl Attention {
         // Any buffer may stand in for one that is not read.
         let biases = heads.biases.map_or([projected; 3], <[_; 3]>::each_ref);
         let norms = heads.norms.map_or([projected; 2], <[_; 2]>::each_ref);
-        let mut writes = vec![&cache.keys, &cache.values, &self.overflow];
+        let mut writes = vec![&cache.keys, &cache.values, heads.faults];
         let (kernel, head_count, spans) = match attending {
             Some((spans, out)) => {
                 writes.push(out);

@@ -6,9 +6,9 @@ use super::kernel::{Constant, Kernel, Launch, arguments, kernel};
 use super::matrix::Operand;
 use super::{Buffer, Gpu, Matrix, dense, ternary};
 
-const NORM: Kernel = kernel!("rows", "norm");
-const ROTATE: Kernel = kernel!("rows", "rotate");
-const ROUND: Kernel = kernel!("rows", "round");
+const NORM: Kernel = kernel!("faults", "rows", "norm");
+const ROTATE: Kernel = kernel!("faults", "rows", "rotate");
+const ROUND: Kernel = kernel!("faults", "rows", "round");
 const SPREAD: Kernel = kernel!("spread");
 
 /// The columns that a workgroup norms, rounds or spreads.
@@ -71,6 +71,7 @@ struct Rows<'a> {
     input: Input<'a>,
     columns: usize,
     stride: usize,
+    faults: &'a Buffer,
 }
 
 /// What one of the kernels that start with `rows.wgsl` adds to it.
@@ -107,19 +108,19 @@ impl<'a> Rows<'a> {
             constants: &constants.into_iter().flatten().collect::<Vec<_>>(),
             arguments: arguments![self.columns, self.stride, norm.map_or(0.0, |own| own.epsilon)],
             reads: &reads.into_iter().flatten().collect::<Vec<_>>(),
-            writes: stage.writes,
+            writes: &[stage.writes, &[self.faults]].concat(),
             grid: [self.columns.div_ceil(stage.workgroup_columns), rows, 1],
             work: 0,
         });
     }
 
     /// The rows that a stage has written to `values` from these.
-    fn moved_to(self, values: &Buffer, stride: usize) -> Rows<'_> {
+    fn moved_to(self, values: &'a Buffer, stride: usize) -> Self {
         let input = Input { values, rows: self.input.rows, norm: None };
-        Rows { input, columns: self.columns, stride }
+        Self { input, stride, ..self }
     }
 
-    fn norm<'b>(self, gpu: &Gpu, out: &'b mut Buffer) -> Result<Rows<'b>> {
+    fn norm(self, gpu: &Gpu, out: &'a mut Buffer) -> Result<Self> {
         let stride = self.columns.next_multiple_of(dense::SEGMENT);
         out.reserve(self.input.rows * stride)?;
         let stage = Stage {
@@ -133,7 +134,7 @@ impl<'a> Rows<'a> {
         Ok(self.moved_to(out, stride))
     }
 
-    fn rotate<'b>(self, gpu: &Gpu, rotation: Rotation, out: &'b mut Buffer) -> Result<Rows<'b>> {
+    fn rotate(self, gpu: &Gpu, rotation: Rotation, out: &'a mut Buffer) -> Result<Self> {
         out.reserve(self.input.rows * self.columns)?;
         let stage = Stage {
             kernel: &ROTATE,
@@ -207,12 +208,13 @@ impl Preparation {
     pub fn prepare<'a>(
         &'a mut self,
         gpu: &Gpu,
+        faults: &'a Buffer,
         input: Input<'a>,
         transform: Option<Transform<'a>>,
         matrix: &Matrix,
         stays_raw: bool,
     ) -> Result<Prepared<'a>> {
-        let mut rows = Rows { input, columns: matrix.columns, stride: matrix.columns };
+        let mut rows = Rows { input, columns: matrix.columns, stride: matrix.columns, faults };
         match transform {
             Some(Transform::Norm(second)) => {
                 if input.norm.is_some() {

@@ -44,6 +44,7 @@ struct Product<'a> {
     jobs: usize,
     routes: Option<Routes<'a>>,
     finish: Finish,
+    faults: &'a Buffer,
     out: &'a Buffer,
     /// The length of a row of `out`, and where in it these products start.
     out_stride: usize,
@@ -102,7 +103,7 @@ impl Product<'_> {
                         input.epsilon,
                     ],
                     reads: &[&piece.units, &piece.extras, input.values, input.factors, experts],
-                    writes: &[self.out],
+                    writes: &[self.out, self.faults][..1 + usize::from(raw.is_some())],
                     grid: [count.div_ceil(together), tiles.div_ceil(sharing.teams), 1],
                     work: count * job_work,
                 });
@@ -115,12 +116,29 @@ impl Product<'_> {
 pub struct Workspace {
     gpu: Gpu,
     preparation: Preparation,
+    /// What `faults.wgsl` reports of the pass.
+    pub faults: Buffer,
 }
 
 impl Workspace {
     /// Inputs of ternary matrices will be rounded as `activations` says.
     pub fn new(gpu: &Gpu, activations: Activations) -> Result<Self> {
-        Ok(Self { gpu: gpu.clone(), preparation: Preparation::new(gpu, activations)? })
+        let preparation = Preparation::new(gpu, activations)?;
+        Ok(Self { gpu: gpu.clone(), preparation, faults: gpu.buffer(2)? })
+    }
+
+    /// Forgets the faults of the pass before.
+    pub fn begin(&mut self) {
+        self.faults.clear();
+    }
+
+    /// Fills `bytes` from a buffer. With the same wait it learns whether an activation of this pass
+    /// was not finite, and the first layer that met a value too large for its cache.
+    pub fn read(&self, buffer: &Buffer, bytes: &mut [u8]) -> Result<(bool, Option<usize>)> {
+        let mut words = [0_u32; 2];
+        self.gpu
+            .read(&mut [(buffer, bytes), (&self.faults, bytemuck::bytes_of_mut(&mut words))])?;
+        Ok((words[0] != 0, (words[1] != 0).then_some(!words[1] as usize)))
     }
 
     /// Multiplies `input` by each branch. Their products stand side by side in `out`, or else the
@@ -156,9 +174,22 @@ impl Workspace {
             let finish = if is_lone_gate { Finish::Store(1.0) } else { finish };
             let sharing = Sharing::new(self.gpu.limits(), matrix, jobs, routes.is_some());
             let stays_raw = sharing.rounds_input();
-            let input = self.preparation.prepare(&self.gpu, input, transform, matrix, stays_raw)?;
-            Product { matrix, sharing, input, jobs, routes, finish, out, out_stride, out_column }
-                .launch(&self.gpu);
+            let faults = &self.faults;
+            let input =
+                self.preparation.prepare(&self.gpu, faults, input, transform, matrix, stays_raw)?;
+            Product {
+                matrix,
+                sharing,
+                input,
+                jobs,
+                routes,
+                finish,
+                faults,
+                out,
+                out_stride,
+                out_column,
+            }
+            .launch(&self.gpu);
             out_column += if is_gated { 0 } else { matrix.outputs };
         }
         Ok(())

@@ -14,11 +14,11 @@ use crate::Layout;
 
 const TWO_BIT: Kernels = Kernels {
     ready: kernel!("two_bit", "ternary", "ready_input", "product"),
-    raw: Some(kernel!("two_bit", "ternary", "raw_input", "product")),
+    raw: Some(kernel!("two_bit", "ternary", "faults", "raw_input", "product")),
 };
 const BITCOS: Kernels = Kernels {
     ready: kernel!("bitcos", "ternary", "ready_input", "product"),
-    raw: Some(kernel!("bitcos", "ternary", "raw_input", "product")),
+    raw: Some(kernel!("bitcos", "ternary", "faults", "raw_input", "product")),
 };
 
 /// The columns of a segment, and the most activations that have a scale of their own.

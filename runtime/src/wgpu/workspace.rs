@@ -55,9 +55,12 @@ fn gather(all: &Vector, rows: &[usize], width: usize, kept: &mut Vector) -> Resu
     Ok(())
 }
 
-/// Waits for the pass, and fills `bytes` from `buffer` unless a cache has overflowed.
-fn read_checked(attention: &Attention, buffer: &Vector, bytes: &mut [u8]) -> Result<()> {
-    attention.read_with_overflow(buffer, bytes)?.map_or(Ok(()), |layer| Err(cache_overflow(layer)))
+/// Waits for the pass, and fills `bytes` from `buffer` unless it has failed.
+fn read_checked(products: &wgpu::Workspace, buffer: &Vector, bytes: &mut [u8]) -> Result<()> {
+    match products.read(buffer, bytes)? {
+        (true, _) => Err(tritpack_kernels::faults::non_finite()),
+        (_, overflow) => overflow.map_or(Ok(()), |layer| Err(cache_overflow(layer))),
+    }
 }
 
 impl Workspace {
@@ -89,7 +92,7 @@ impl Workspace {
         for (rope, turns) in self.turns.iter_mut().enumerate() {
             turns.write(&self.tables.turns(rope, batch))?;
         }
-        self.attention.begin();
+        self.products.begin();
         Ok(())
     }
 
@@ -132,6 +135,7 @@ impl Workspace {
             norms: step.head_norms.as_ref(),
             epsilon: self.tables.epsilon,
             turns: &self.turns[step.rope],
+            faults: &self.products.faults,
         };
         let sequences = stretches(batch, |own| own.caches.get::<Caches>().of(step.layer));
         self.attention.attend(&heads, &sequences, &self.projected, &mut self.mixed)
@@ -176,7 +180,7 @@ impl Workspace {
             Output::Logits => &self.logits,
         };
         let mut words = vec![0_u32; self.tokens * width];
-        read_checked(&self.attention, buffer, bytemuck::cast_slice_mut(&mut words))?;
+        read_checked(&self.products, buffer, bytemuck::cast_slice_mut(&mut words))?;
         let value =
             |word| if output == Output::Choices { word as f32 } else { f32::from_bits(word) };
         Ok(words.into_iter().map(value).collect())
@@ -185,12 +189,12 @@ impl Workspace {
     pub fn logits(&mut self, rows: usize, vocabulary: usize) -> Result<&[f32]> {
         let logits = &mut self.logits_on_host;
         logits.resize(rows * vocabulary, 0.0);
-        read_checked(&self.attention, &self.logits, bytemuck::cast_slice_mut(logits))?;
+        read_checked(&self.products, &self.logits, bytemuck::cast_slice_mut(logits))?;
         Ok(logits)
     }
 
     pub fn likeliest(&mut self, rows: usize, vocabulary: usize) -> Result<Vec<u32>> {
-        let read = |buffer: &Vector, bytes: &mut [u8]| read_checked(&self.attention, buffer, bytes);
+        let read = |buffer: &Vector, bytes: &mut [u8]| read_checked(&self.products, buffer, bytes);
         let best = self.likeliest.find(&self.logits, rows, vocabulary, read)?;
         let (tokens, logits): (Vec<_>, Vec<_>) = best.into_iter().unzip();
         check_finite(&logits).map(|()| tokens)
