@@ -3,7 +3,14 @@
 use std::sync::OnceLock;
 
 use tritpack_ternary::{Code, Error, Result, Warning, text};
-use wgpu::{Backends, DeviceType, Features, InstanceDescriptor, InstanceFlags};
+use wgpu::{Backends, DeviceType, Dx12Compiler, Features, InstanceDescriptor, InstanceFlags};
+
+const GET_A_DRIVER: &str = if cfg!(windows) {
+    "install your GPU's Vulkan driver, or for DirectX 12 put dxcompiler.dll (1.8.2502 or later, \
+     from github.com/microsoft/DirectXShaderCompiler) on the PATH"
+} else {
+    "install your GPU's Vulkan driver"
+};
 
 /// A GPU, or a program that stands in for one, as one graphics interface offers it.
 #[derive(Debug)]
@@ -29,7 +36,11 @@ impl Adapter {
         descriptor.flags = InstanceFlags::empty();
         // Past its budget, a driver would quietly move weights to the host's far slower memory.
         descriptor.memory_budget_thresholds.for_resource_creation = Some(100);
-        let instance = wgpu::Instance::new(descriptor.with_env());
+        let mut descriptor = descriptor.with_env();
+        // Without DXC, wgpu would fall back to FXC, which is unmaintained and has neither subgroups
+        // nor int8 dot products. Asked for DXC by name, it offers no DirectX 12 adapter instead.
+        descriptor.backend_options.dx12.shader_compiler = Dx12Compiler::default_dynamic_dxc();
+        let instance = wgpu::Instance::new(descriptor);
         let adapters = pollster::block_on(instance.enumerate_adapters(Backends::all()));
         adapters.into_iter().map(|raw| Self { info: raw.get_info(), raw }).collect()
     }
@@ -38,7 +49,7 @@ impl Adapter {
     fn find() -> Result<Self> {
         let all = Self::all();
         if all.is_empty() {
-            let hint = "install your GPU's Vulkan driver, check WGPU_BACKEND, or use --device cpu";
+            let hint = format!("{GET_A_DRIVER}, check WGPU_BACKEND, or use --device cpu");
             return Err(Error::fault(Code::NoDevice, "wgpu finds no GPU adapter", hint));
         }
         let names = text::list(all.iter().map(Self::name), "and");
@@ -75,7 +86,7 @@ impl Adapter {
         self.info.device_type == DeviceType::Cpu
     }
 
-    /// Says so if it is no real GPU.
+    /// Says so if it is no real GPU. Such an adapter computes the same model, only slowly.
     pub fn warning(&self) -> Option<Warning> {
         self.is_software().then(|| {
             let message = format!(
