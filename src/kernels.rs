@@ -14,7 +14,7 @@
 
 use std::sync::OnceLock;
 
-use tritpack_kernels::cuda::{self, Gpu};
+use tritpack_kernels::gpu::cuda::{self, Card, Handle};
 use tritpack_kernels::{Kernel, Matrix, exact};
 use tritpack_ternary::{Activations, Band, Encoding, Extent, Float, Shape, Tensor};
 
@@ -27,7 +27,7 @@ const CUDA: &str = "cuda";
 
 /// The names of the kernels that this machine runs: the CPU's, slowest first, then `cuda`.
 pub fn names() -> Vec<&'static str> {
-    Kernel::detected().into_iter().map(Kernel::name).chain(Gpu::check().map(|()| CUDA)).collect()
+    Kernel::detected().into_iter().map(Kernel::name).chain(Card::find().map(|_| CUDA)).collect()
 }
 
 /// The shape of `count` values in rows of `columns`.
@@ -60,7 +60,7 @@ pub struct Packed {
     columns: usize,
     layout: Layout,
     /// Made for the first product on a GPU.
-    on_gpu: OnceLock<(Gpu, cuda::Matrix)>,
+    on_gpu: OnceLock<(Handle, cuda::Matrix)>,
 }
 
 impl Packed {
@@ -101,20 +101,20 @@ impl Packed {
     pub fn multiply(&self, activations: &[i8], kernel: Option<&str>) -> Result<Vec<i32>> {
         shape(activations.len(), self.columns)?;
         if kernel.is_some_and(|name| name.eq_ignore_ascii_case(CUDA)) {
-            let (gpu, matrix) = self.on_gpu()?;
-            return cuda::exact::multiply(gpu, matrix, activations);
+            let (handle, matrix) = self.on_gpu()?;
+            return cuda::exact::multiply(handle, matrix, activations);
         }
         let kernel = kernel.map_or(Ok(Kernel::best()), Kernel::named)?;
         Ok(exact::multiply(kernel, &self.matrix, activations, self.columns))
     }
 
-    fn on_gpu(&self) -> Result<&(Gpu, cuda::Matrix)> {
+    fn on_gpu(&self) -> Result<&(Handle, cuda::Matrix)> {
         if let Some(loaded) = self.on_gpu.get() {
             return Ok(loaded);
         }
-        let gpu = Gpu::open()?;
+        let handle = Handle::open()?;
         let tensor = exact::unit_tensor(&self.unpack(), self.columns)?;
-        let matrix = cuda::exact::load(&gpu, &tensor, self.layout)?;
-        Ok(self.on_gpu.get_or_init(|| (gpu, matrix)))
+        let matrix = cuda::exact::load(&handle, &tensor, self.layout)?;
+        Ok(self.on_gpu.get_or_init(|| (handle, matrix)))
     }
 }

@@ -1,8 +1,6 @@
 //! `--device wgpu`: what it says where it cannot run, and what it computes on an adapter.
 
 #[cfg(feature = "wgpu")]
-mod kernels;
-#[cfg(feature = "wgpu")]
 mod models;
 
 use crate::support::{Run, Sandbox};

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use tritpack_kernels::cuda::{Gpu, peers};
+use tritpack_kernels::gpu::cuda::{Handle, baselines};
 use tritpack_kernels::{Pool, probe};
 use tritpack_runtime::{
     Batch, Device, Engine, Footprint, Ranks, Sequence, Settings, Traffic, Wanted,
@@ -126,8 +126,8 @@ pub fn measure(
     let architecture = model.architecture()?;
     tritpack_runtime::check_length(workload.length(), architecture.context)?;
     let is_on_cuda = settings.device == Device::Cuda && ranks.count() == 1;
-    let gpu = is_on_cuda.then(Gpu::open).transpose()?;
-    let free_bytes = || gpu.as_ref().map(Gpu::free_bytes).transpose();
+    let handle = is_on_cuda.then(Handle::open).transpose()?;
+    let free_bytes = || handle.as_ref().map(Handle::free_bytes).transpose();
     let free_before = free_bytes()?;
     let mut engine = Engine::load(model, settings, progress)?;
     if workload.streams > engine.batch_size() {
@@ -150,16 +150,16 @@ pub fn measure(
         free_before.zip(free_bytes()?).map(|(before, after)| before.saturating_sub(after));
     drop(sequences);
     drop(engine);
-    let bandwidth = match &gpu {
-        Some(gpu) => Some(peers::read_bandwidth(gpu)?),
+    let bandwidth = match &handle {
+        Some(handle) => Some(baselines::read_bandwidth(handle)?),
         None if settings.device == Device::Wgpu => Some(crate::wgpu::read_bandwidth()?),
         None if ranks.count() == 1 => Some(cpu_bandwidth(settings, footprint.weight_bytes)?),
         None => None,
     };
     Ok(Report {
         model: model.name.clone(),
-        hardware: match &gpu {
-            Some(gpu) => gpu.card().name.clone(),
+        hardware: match &handle {
+            Some(handle) => handle.card().name.clone(),
             None => footprint.adapter.unwrap_or_else(|| machine::hardware(settings.threads)),
         },
         kernel: footprint.kernel,

@@ -1,6 +1,6 @@
 //! A build without wgpu, which can only say how to get it.
 
-use tritpack_kernels::without_wgpu;
+use tritpack_kernels::gpu::without_wgpu;
 use tritpack_ternary::{Progress, Result};
 
 use crate::gemv::{Report, Sweep};

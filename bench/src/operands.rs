@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tritpack_kernels::{Input, Kernel, Layout, Matrix, Pool, Products, exact, probe};
+use tritpack_kernels::{ComputeLayout, Input, Kernel, Matrix, Pool, Products, exact, probe};
 use tritpack_ternary::{Activations, Result, Shape, Tensor};
 
 use crate::check::check_products;
@@ -14,7 +14,7 @@ pub const USUAL_ZERO_DENSITY: f64 = 0.4;
 pub(crate) const GEMV_GROUP: usize = 128;
 
 /// The layouts, in the order of every pair of results.
-pub(crate) const LAYOUTS: [Layout; 2] = [Layout::TwoBit, Layout::Bitcos];
+pub(crate) const LAYOUTS: [ComputeLayout; 2] = [ComputeLayout::TwoBit, ComputeLayout::Bitcos];
 
 /// A random matrix in both [`LAYOUTS`], and int8 tokens to multiply it with.
 pub(crate) struct Operands {
@@ -34,7 +34,8 @@ impl Operands {
         let shape = Shape::of(&[rows, columns])?;
         let tensor = probe::random_tensor("weights", shape, zero_density, group)?;
         let load = |layout| exact::load(&tensor, layout, Activations::Token);
-        let (two_bit, bitcos) = rayon::join(|| load(Layout::TwoBit), || load(Layout::Bitcos));
+        let (two_bit, bitcos) =
+            rayon::join(|| load(ComputeLayout::TwoBit), || load(ComputeLayout::Bitcos));
         let matrices = [two_bit?, bitcos?];
         let mut random = fastrand::Rng::with_seed(0);
         let tokens: Vec<Vec<i8>> =

@@ -23,8 +23,8 @@ DEVICE void store_heads(const AttendMany& all) {
               : kv_head < p.kv_heads
                   ? cache.keys + cache_row(p, cache, kv_head, position)
                   : cache.values + cache_row(p, cache, kv_head - p.kv_heads, position);
-    Mail no_mail = {};
-    Head<SIZE> own(p, cache, head, position, cache.first_row + token, no_mail);
+    MailboxOffsets no_mailbox = {};
+    Head<SIZE> own(p, cache, head, position, cache.first_row + token, no_mailbox);
     own.write(to, p.stride, kv_head < 0 ? 0 : swizzle_of(p, position));
 }
 

@@ -1,9 +1,10 @@
 // Attention for the one new token of some sequences, with its norms, rope and cache entry.
 //
-// A turn takes one KV head with up to eight of its query heads, which so share every load, over one
-// span of the positions. Keys and values come through the ring, a round at a time. For the scores
-// each warp takes sixteen positions of the round, and for the sums sixteen columns of the head, so
-// warps have nothing to add up. The turn that finishes last merges the spans, in a fixed order.
+// A work item takes one KV head with up to eight of its query heads, which so share every load,
+// over one span of the positions. Keys and values come through the ring, a round at a time. For the
+// scores each warp takes sixteen positions of the round, and for the sums sixteen columns of the
+// head, so warps have nothing to add up. The work item that finishes last merges the spans, in a
+// fixed order.
 #pragma once
 #include "heads.cuh"
 #include "ring.cuh"
@@ -27,10 +28,10 @@ struct AttendOne {
     int queries_per_kv_head;
     int stage_rows;  // A power of two from 32 to ROUND.
     int most_spans;
-    Cache caches[STRETCHES];
+    Cache caches[MOST_SEQUENCES];
 };
 
-// What the turn at a place in the grid takes.
+// What the work item at a place in the grid takes.
 struct Span {
     const Cache& cache;
     int index;  // Among the spans of its set.
@@ -49,8 +50,8 @@ struct Span {
     }
 };
 
-// Has one warp bring a turn's keys and values into the ring. Earlier kernels wrote them all.
-DEVICE void feed_cache(const AttendOne& all, int x, int y, Feeder& ring) {
+// Has one warp bring a work item's keys and values into the ring. Earlier kernels wrote them all.
+DEVICE void produce_cache(const AttendOne& all, int x, int y, RingProducer& ring) {
     Span span(all, x, y);
     const Cache& cache = span.cache;
     ROLLED for (int base = span.first; base < span.end; base += ROUND) {
@@ -67,8 +68,8 @@ DEVICE void feed_cache(const AttendOne& all, int x, int y, Feeder& ring) {
     }
 }
 
-// What the warps of a turn tell one another.
-struct Meeting {
+// The shared memory of a work item.
+struct AttentionScratch {
     // The new token's key, value and queries. The padding spreads a column over all banks.
     u16 fresh[2 + QUERIES][LARGEST_HEAD + 8];
     float tops[QUERIES][WORKER_WARPS];  // Each warp's largest score in this round.
@@ -79,7 +80,7 @@ struct Meeting {
 // A warp's part in going through a span. All that needs no input is worked out when it is made.
 struct Gatherer {
     const AttendOne& all;
-    Meeting& meeting;
+    AttentionScratch& scratch;
     Ring& ring;
     int own_warp;
     u32 own_lane;
@@ -94,10 +95,10 @@ struct Gatherer {
     float top = -1e30f;
     float sums[4] = {}, masses[4] = {};
 
-    DEVICE Gatherer(const AttendOne& all, const Span& span, Meeting& meeting, Ring& ring,
+    DEVICE Gatherer(const AttendOne& all, const Span& span, AttentionScratch& scratch, Ring& ring,
                     int own_warp)
         : all(all),
-          meeting(meeting),
+          scratch(scratch),
           ring(ring),
           own_warp(own_warp),
           own_lane(pinned(lane())),
@@ -110,11 +111,11 @@ struct Gatherer {
         own_row = pinned(row * row_bytes);
         cached_swizzle = swizzle(span.first + row), fresh_swizzle = swizzle(position);
         cached = pinned(min(span.end, position) - span.first - row);
-        const u16* own_query = meeting.fresh[2 + min(int(own_lane % 8), span.queries - 1)];
+        const u16* own_query = scratch.fresh[2 + min(int(own_lane % 8), span.queries - 1)];
         query = pinned(shared_address(own_query + own_lane / 16 * 8));
     }
 
-    // Leaves the weights of a round of `count` positions in the meeting, and fades the sums to
+    // Leaves the weights of a round of `count` positions in scratch memory, and fades the sums to
     // match.
     DEVICE void weigh(int count) {
         // The odd steps have sums of their own, which halves the chain.
@@ -126,7 +127,7 @@ struct Gatherer {
             ring.await_full();
             if (u32(first - row) < all.stage_rows) {
                 u32 keys = is_cached ? ring.bytes() + (first - row) * row_bytes + own_row
-                                     : shared_address(meeting.fresh[0]);
+                                     : shared_address(scratch.fresh[0]);
                 // The queries have zeros past the end of a row, so any keys will do there.
                 ROLLED for (int column = 0; column < row_bytes; column += 256) {
                     UNROLL for (int step = 0; step < 8; ++step) {
@@ -149,15 +150,15 @@ struct Gatherer {
             float score = scores[0][i / 2][i % 2] + scores[1][i / 2][i % 2];
             own[i] = is_seen ? score * factor : minus_infinity();
         }
-        meeting.tops[g][own_warp] =
+        scratch.tops[g][own_warp] =
             max_lanes<4>(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[2], own[3])));
         sync_workers();
 
-        float4 some = reinterpret_cast<const float4*>(meeting.tops[g])[t];
+        float4 some = reinterpret_cast<const float4*>(scratch.tops[g])[t];
         float new_top =
             fmaxf(top, max_lanes<4>(fmaxf(fmaxf(some.x, some.y), fmaxf(some.z, some.w))));
         auto weight = [&](int i) { return exp2f(own[i] - new_top); };
-        meeting.weights[own_warp][own_lane] = {to_halves(weight(0), weight(1)),
+        scratch.weights[own_warp][own_lane] = {to_halves(weight(0), weight(1)),
                                                to_halves(weight(2), weight(3))};
         float2 fades = of_own_queries(exp2f(top - new_top));
         top = new_top;
@@ -172,7 +173,7 @@ struct Gatherer {
     template <int SIXTEENS>
     DEVICE void add_values(int count) {
         constexpr u32 ONES = 0x3c003c00;
-        u32 fresh = shared_address(meeting.fresh[1]) + (own_warp * 32 ^ fresh_swizzle);
+        u32 fresh = shared_address(scratch.fresh[1]) + (own_warp * 32 ^ fresh_swizzle);
         u32 in_stage = own_row + (own_warp * 32 ^ cached_swizzle);
         int row = 0;
         ROLLED do {
@@ -185,7 +186,7 @@ struct Gatherer {
                 UNROLL for (int i = 0; i < SIXTEENS; ++i) {
                     load_transposed(values[i],
                                     at + 16 * i < cached ? from + 16 * i * row_bytes : fresh);
-                    weights[i] = meeting.weights[u32(at) / 16 + i][own_lane];
+                    weights[i] = scratch.weights[u32(at) / 16 + i][own_lane];
                 }
                 UNROLL for (int i = 0; i < SIXTEENS; ++i) {
                     mma(sums, values[i], weights[i].x, weights[i].y);
@@ -215,19 +216,20 @@ struct Gatherer {
     }
 };
 
-// Has a warp put the new key or value in the cache, in the one turn whose job that is.
-DEVICE void store_fresh(const AttendOne& all, const Span& span, const Meeting& meeting, int plane) {
+// Has a warp put the new key or value in the cache, in the one work item whose job that is.
+DEVICE void store_fresh(const AttendOne& all, const Span& span, const AttentionScratch& scratch,
+                        int plane) {
     const Cache& cache = span.cache;
     bool is_first_set = span.first_head == span.kv_head * all.queries_per_kv_head;
     if (span.end <= cache.position || !is_first_set || lane() * 8 >= all.shared.stride) return;
     u16* row = (plane == 0 ? cache.keys : cache.values) +
                cache_row(all.shared, cache, span.kv_head, cache.position);
     reinterpret_cast<uint4*>(row)[lane()] =
-        reinterpret_cast<const uint4*>(meeting.fresh[plane])[lane()];
+        reinterpret_cast<const uint4*>(scratch.fresh[plane])[lane()];
 }
 
 // Whether this block is the last of `spans` to have written its results.
-DEVICE bool is_last_span(u32* arrivals, int spans, Meeting& meeting) {
+DEVICE bool is_last_span(u32* arrivals, int spans, AttentionScratch& scratch) {
     sync_workers();
     if (thread() == 0) {
         // The barrier orders the block's writes before this release. The count wraps to zero.
@@ -236,10 +238,10 @@ DEVICE bool is_last_span(u32* arrivals, int spans, Meeting& meeting) {
                      : "=r"(before)
                      : "l"(arrivals), "r"(spans - 1)
                      : "memory");
-        meeting.is_last = before == spans - 1;
+        scratch.is_last = before == spans - 1;
     }
     sync_workers();
-    return __any_sync(ALL_LANES, meeting.is_last);
+    return __any_sync(ALL_LANES, scratch.is_last);
 }
 
 // Joins a thread's results of all spans, six independent loads at a time.
@@ -270,43 +272,44 @@ DEVICE float4 merge_spans(const SpanResult* results, int spans) {
 }
 
 // `x` counts the sets of queries within each span, and `y` the sequences.
-DEVICE void attend_one(const AttendOne& all, const Turn& turn, Ring& ring) {
+DEVICE void attend_one(const AttendOne& all, const WorkItem& item, Ring& ring) {
     const Attention& p = all.shared;
-    Meeting& meeting = *reinterpret_cast<Meeting*>(turn.scratch);
-    Span span(all, turn.x, turn.y);
+    AttentionScratch& scratch = *reinterpret_cast<AttentionScratch*>(item.scratch);
+    Span span(all, item.x, item.y);
     const Cache& cache = span.cache;
-    if (span.first >= span.end) return turn.await();
+    if (span.first >= span.end) return item.await();
 
     // A thread will have two columns of two queries, as in a `SpanResult`.
-    Gatherer gatherer(all, span, meeting, ring, turn.warp);
-    int query = lane() % 4 * 2, column = turn.warp * 16 + lane() / 4,
+    Gatherer gatherer(all, span, scratch, ring, item.warp);
+    int query = lane() % 4 * 2, column = item.warp * 16 + lane() / 4,
         head = span.first_head + query;
     int queries_left = pinned(span.queries - query), columns_left = pinned(p.head_size - column);
     auto is_there = [&](int i) { return i % 2 < queries_left && i / 2 * 8 < columns_left; };
     float* out = pinned(p.out + (size_t(cache.first_row) * p.heads + head) * p.head_size + column);
 
     // The first warps prepare the key, the value and the queries, one each.
-    if (turn.warp < 2 + span.queries) {
-        bool is_query = turn.warp >= 2;
-        int own_head = is_query ? span.first_head + turn.warp - 2
-                                : p.heads + turn.warp * p.kv_heads + span.kv_head;
+    if (item.warp < 2 + span.queries) {
+        bool is_query = item.warp >= 2;
+        int own_head = is_query ? span.first_head + item.warp - 2
+                                : p.heads + item.warp * p.kv_heads + span.kv_head;
         int swizzle = pinned(is_query ? 0 : swizzle_of(p, cache.position));
         auto prepare = [&](auto own) {
             own.pin();
-            turn.await();
-            own.write(meeting.fresh[turn.warp], LARGEST_HEAD, swizzle);
+            item.await();
+            own.write(scratch.fresh[item.warp], LARGEST_HEAD, swizzle);
         };
         int position = cache.position, token = cache.first_row;
-        if (p.head_size <= 128) prepare(Head<128>(p, cache, own_head, position, token, turn.mail));
-        else prepare(Head<LARGEST_HEAD>(p, cache, own_head, position, token, turn.mail));
+        if (p.head_size <= 128)
+            prepare(Head<128>(p, cache, own_head, position, token, item.mailbox));
+        else prepare(Head<LARGEST_HEAD>(p, cache, own_head, position, token, item.mailbox));
     } else {
-        turn.await();
+        item.await();
     }
     sync_workers();
     float gates[4] = {};
     auto receive_gates = [&] {
         const float* own = projected_head(p, cache.first_row, head) + p.head_size + column;
-        own = turn.mail.source(own);
+        own = item.mailbox.source(own);
         UNROLL for (int i = 0; i < 4; ++i)
             gates[i] = receive_if(is_there(i), own + i % 2 * 2 * p.head_size + i / 2 * 8);
     };
@@ -316,21 +319,21 @@ DEVICE void attend_one(const AttendOne& all, const Turn& turn, Ring& ring) {
         if (all.stage_rows >= 64) gatherer.add_values<4>(min(ROUND, left));
         else gatherer.add_values<2>(min(ROUND, left));
     }
-    if (turn.warp >= WORKER_WARPS - 2) store_fresh(all, span, meeting, turn.warp % 2);
-    while (p.gated && turn.mail.lacks(gates)) receive_gates();
+    if (item.warp >= WORKER_WARPS - 2) store_fresh(all, span, scratch, item.warp % 2);
+    while (p.gated && item.mailbox.lacks(gates)) receive_gates();
 
     float4 means = gatherer.means();
     if (cache.spans > 1) {
-        int set = turn.y * all.sets.value + span.set;
+        int set = item.y * all.sets.value + span.set;
         SpanResult* results = all.results + set * all.most_spans * WORKERS + thread();
         SpanResult own = gatherer.result();
         if (is_there(0)) results[span.index * WORKERS] = own;
-        if (!is_last_span(all.arrivals + set, cache.spans, meeting)) return;
+        if (!is_last_span(all.arrivals + set, cache.spans, scratch)) return;
         if (is_there(0)) means = merge_spans(results, cache.spans);
     }
     float values[4] = {means.x, means.y, means.z, means.w};
     UNROLL for (int i = 0; i < 4; ++i) {
         if (p.gated) values[i] *= sigmoid(gates[i]);
-        turn.mail.send_if(is_there(i), out + i % 2 * p.head_size + i / 2 * 8, values[i]);
+        item.mailbox.send_if(is_there(i), out + i % 2 * p.head_size + i / 2 * 8, values[i]);
     }
 }

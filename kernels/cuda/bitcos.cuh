@@ -1,4 +1,4 @@
-// BITCOS weights on the device, and how a warp turns them into the two-bit words of `layouts.cuh`.
+// BITCOS weights on the device, and how a warp unpacks them to the two-bit words of `layouts.cuh`.
 //
 // A record is 128 presence bits for every lane, then the signs of one lane after another, padded to
 // 16 bytes. A lane's presence words are for rows g and g + 8 of the record's first half, and then
@@ -11,7 +11,7 @@
 // bits of `presence`, in order. What it leaves in the other places is of no use.
 //
 // A sign has to move up by the number of zeros below its place. Moving it by each binary digit of
-// that number in turn, from the highest down, never has two signs compete for a place.
+// that number one after another, from the highest down, never has two signs compete for a place.
 DEVICE u32 move_up(u32 signs, int distance, u32 to_places) {
     return merge(signs << distance, signs, to_places);
 }
@@ -80,7 +80,7 @@ struct Deposits {
 
 __device__ const Deposits DEPOSITS;
 
-// One copy of that table. Lanes that want different entries of one bank have to take turns.
+// One copy of that table. Lanes that want different entries of one bank are serialized.
 struct OneTable {
     static constexpr int COPIES = 1;
 

@@ -1,10 +1,10 @@
 // A gated delta-net, from its convolution to its gate.
 //
-// A turn takes one value head of one sequence. The head's matrix stays in registers from the first
-// token to the last: four neighbouring lanes share a column, and each has 32 of its rows. A head
-// convolves its own copy of its query and key, so turns share nothing.
+// A work item takes one value head of one sequence. The head's matrix stays in registers from the
+// first token to the last: four neighbouring lanes share a column, and each has 32 of its rows. A
+// head convolves its own copy of its query and key, so work items share nothing.
 #pragma once
-#include "turn.cuh"
+#include "work_item.cuh"
 
 // The largest key or value head. A smaller one is padded with zeros.
 constexpr int DELTA_SIZE = 128;
@@ -14,7 +14,7 @@ constexpr int MOST_TAPS = 4;
 constexpr int DELTA_STATE = DELTA_SIZE * DELTA_SIZE + (MOST_TAPS - 1) * 3 * DELTA_SIZE;
 
 // The tokens of a batch that continue one sequence.
-struct DeltaStretch {
+struct DeltaSequence {
     float* state;
     int is_empty;  // Whether the state counts as zeros.
     int first_row;
@@ -36,7 +36,7 @@ struct DeltaNet {
     int grouped_output;  // The heads come tiled, and the output may want them grouped.
     float epsilon;
     float length_epsilon;
-    DeltaStretch stretches[STRETCHES];
+    DeltaSequence sequences[MOST_SEQUENCES];
 };
 
 DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(__expf(-fabsf(x))); }
@@ -52,7 +52,7 @@ struct DeltaFactors {
 // Only the first sequence's state is asked for, since those of several could flood the cache.
 DEVICE void prefetch_delta_net(const DeltaNet& p) {
     int channels = 2 * p.key_heads.value * p.key_size + p.value_heads * p.value_size;
-    prefetch_shared_out(p.stretches[0].state, p.value_heads * DELTA_STATE * sizeof(float));
+    prefetch_shared_out(p.sequences[0].state, p.value_heads * DELTA_STATE * sizeof(float));
     prefetch_shared_out(p.convolution, p.taps * channels * sizeof(float));
     prefetch_shared_out(p.norm, p.value_size * sizeof(float));
     prefetch_shared_out(p.decay_biases, p.value_heads * sizeof(float));
@@ -61,14 +61,14 @@ DEVICE void prefetch_delta_net(const DeltaNet& p) {
 
 namespace steps {
 
-// `CHUNK` tokens are prepared together, one by each warp. If it is 1, no stretch has more.
+// `CHUNK` tokens are prepared together, one by each warp. If it is 1, no sequence has more.
 template <int CHUNK = WORKER_WARPS>
-DEVICE void delta_net(const DeltaNet& p, const Turn& turn) {
-    // For each token of a chunk: its query, its key, and its value, which its answer replaces.
-    auto channels = reinterpret_cast<float(*)[3][DELTA_SIZE]>(turn.scratch);
+DEVICE void delta_net(const DeltaNet& p, const WorkItem& item) {
+    // For each token of a chunk: its query, its key, and its value, which its output replaces.
+    auto channels = reinterpret_cast<float(*)[3][DELTA_SIZE]>(item.scratch);
     DeltaFactors* factors = reinterpret_cast<DeltaFactors*>(channels + CHUNK);
-    const DeltaStretch& own = p.stretches[turn.y];
-    int head = turn.x, tokens = CHUNK == 1 ? 1 : own.tokens;
+    const DeltaSequence& own = p.sequences[item.y];
+    int head = item.x, tokens = CHUNK == 1 ? 1 : own.tokens;
     auto [repeat, key_head] = p.key_heads.divide(head);
     int keys = p.key_heads.value * p.key_size, values = p.value_heads * p.value_size;
     int all_channels = 2 * keys + values, width = all_channels + values + 2 * p.value_heads;
@@ -83,7 +83,7 @@ DEVICE void delta_net(const DeltaNet& p, const Turn& turn) {
         matrix[i] = is_empty ? float4{} : own_matrix[i * WORKERS];
 
     // The first three quarters of the threads each convolve a channel. Tap 0 is the newest here.
-    int part = turn.warp / (DELTA_SIZE / 32), within = thread() % DELTA_SIZE;
+    int part = item.warp / (DELTA_SIZE / 32), within = thread() % DELTA_SIZE;
     bool convolves = part < 3 && within < (part < 2 ? p.key_size : p.value_size);
     int channel = part * keys + (part < 2 ? key_head * p.key_size : head * p.value_size) + within;
     float* own_window = state + DELTA_SIZE * DELTA_SIZE + thread();
@@ -98,14 +98,14 @@ DEVICE void delta_net(const DeltaNet& p, const Turn& turn) {
     float norm[4];
     UNROLL for (int i = 0; i < 4; ++i)
         norm[i] = __ldg(p.norm + min(i * 32 + lane(), p.value_size - 1));
-    turn.await();
+    item.await();
 
     for (int first = 0; first < tokens; first += CHUNK) {
         int count = min(CHUNK, tokens - first);
         const float* rows = p.projected + size_t(own.first_row + first) * width;
         // Each of the last warps has one token's small inputs, and is done with them by the time
         // that the first warps have convolved.
-        int own_token = WORKER_WARPS - 1 - turn.warp;
+        int own_token = WORKER_WARPS - 1 - item.warp;
         float gates[4] = {};
         if (own_token < count) {
             const float* small = rows + size_t(own_token) * width + all_channels;
@@ -145,7 +145,7 @@ DEVICE void delta_net(const DeltaNet& p, const Turn& turn) {
             const float4* key = reinterpret_cast<const float4*>(channels[token][1]) + lane() % 4;
             float& value = channels[token][2][thread() / 4];
             DeltaFactors by = factors[token];
-            float recalled = 0, answer = 0;
+            float recalled = 0, output = 0;
             UNROLL for (int i = 0; i < 8; ++i)
                 recalled += dot(key[4 * i], matrix[i]);
             float change = by.rate * (value - by.decay * by.key * sum_lanes<4>(recalled)) * by.key;
@@ -155,11 +155,11 @@ DEVICE void delta_net(const DeltaNet& p, const Turn& turn) {
                 float4 k = key[4 * i], &m = matrix[i];
                 m = {by.decay * m.x + k.x * change, by.decay * m.y + k.y * change,
                      by.decay * m.z + k.z * change, by.decay * m.w + k.w * change};
-                answer += dot(query[4 * i], m);
+                output += dot(query[4 * i], m);
             }
-            answer = sum_lanes<4>(answer) * by.query;
+            output = sum_lanes<4>(output) * by.query;
             __syncwarp();
-            if (lane() % 4 == 0) value = answer;
+            if (lane() % 4 == 0) value = output;
         }
         if (first + count == tokens) {
             UNROLL for (int i = 0; i < 8; ++i)
@@ -168,15 +168,15 @@ DEVICE void delta_net(const DeltaNet& p, const Turn& turn) {
         sync_workers();
 
         if (own_token < count) {
-            const float* answers = channels[own_token][2];
-            float4 x = reinterpret_cast<const float4*>(answers)[lane()];
+            const float* outputs = channels[own_token][2];
+            float4 x = reinterpret_cast<const float4*>(outputs)[lane()];
             float gain = rsqrtf(__fdividef(sum_lanes(dot(x, x)), p.value_size) + p.epsilon);
             float* out =
                 p.out + size_t(own.first_row + first + own_token) * values + place * p.value_size;
             UNROLL for (int i = 0; i < 4; ++i) {
                 int column = i * 32 + lane();
-                turn.mail.send_if(column < p.value_size, out + column,
-                                  answers[column] * gain * gates[i]);
+                item.mailbox.send_if(column < p.value_size, out + column,
+                                  outputs[column] * gain * gates[i]);
             }
         }
         if (CHUNK > 1) sync_workers();

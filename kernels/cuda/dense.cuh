@@ -158,7 +158,7 @@ DEVICE void dense_product(const DenseProduct& p) {
         }
     }
 
-    // Each pair of sums goes to a lane of its own, which delivers it.
+    // Each pair of sums goes to a lane of its own, which stores it.
     float low = 0, high = 0;
     UNROLL for (int k = 0; k < 2 * JOBS; ++k) {
         float a = sum_lanes(totals[k / 2][k % 2 * 2]), b = sum_lanes(totals[k / 2][k % 2 * 2 + 1]);
@@ -166,7 +166,7 @@ DEVICE void dense_product(const DenseProduct& p) {
     }
     int job = first_job + lane() / 2;
     if (lane() < 2 * JOBS && job < p.jobs)
-        deliver(p.out, job, tile, warp() * 2 + lane() % 2, low, high);
+        store_rows(p.out, job, tile, warp() * 2 + lane() % 2, low, high);
 }
 
 #define DENSE(ENCODING)                                                         \

@@ -1,7 +1,7 @@
 // A few rows of floats times a vector, such as a router or a delta-net's rates, as a step of a
 // pass.
 //
-// Such a product is all latency. So a turn takes just two rows, with a thread for each sixteen
+// Such a product is all latency. So a work item takes just two rows, with a thread for each sixteen
 // columns, and has its weights in registers before its input is there.
 #pragma once
 #include "dense.cuh"
@@ -13,9 +13,9 @@ struct DenseSmall {
 };
 
 // `x` counts the pairs of rows g and g + 8, and `y` the jobs.
-DEVICE void dense_small(const DenseSmall& p, const Turn& turn) {
+DEVICE void dense_small(const DenseSmall& p, const WorkItem& item) {
     const Dense& w = p.w;
-    int tile = turn.x / 8, g = turn.x % 8, first = thread() * 16;
+    int tile = item.x / 8, g = item.x % 8, first = thread() * 16;
     float weights[2][16] = {};
     float4 norm[4];
     UNROLL for (int i = 0; i < 4; ++i) norm[i] =
@@ -27,16 +27,16 @@ DEVICE void dense_small(const DenseSmall& p, const Turn& turn) {
         else if (w.encoding == F16) decode<F16>(row, w.columns, thread(), weights[half]);
         else decode<BF16>(row, w.columns, thread(), weights[half]);
     }
-    Shipment shipment(p.out, turn.y, tile, g);
-    if (thread() > 0) shipment.room = 0;
-    const float* input = turn.mail.source(p.in.values + size_t(turn.y) * w.columns);
-    turn.await();
+    MailboxRows target(p.out, item.y, tile, g);
+    if (thread() > 0) target.room = 0;
+    const float* input = item.mailbox.source(p.in.values + size_t(item.y) * w.columns);
+    item.await();
 
-    shipment.read_before(p.out);
+    target.read_before(p.out);
     float4 x[4];
     UNROLL for (int i = 0; i < 4; ++i)
         x[i] = load_four<true>(input, first + 4 * i, w.columns);
-    turn.mail.complete(x, input + first, 4);
+    item.mailbox.complete(x, input + first, 4);
     float sums[2] = {}, squares = 0;
     UNROLL for (int i = 0; i < 4; ++i) {
         squares += dot(x[i], x[i]);
@@ -45,12 +45,12 @@ DEVICE void dense_small(const DenseSmall& p, const Turn& turn) {
             sums[half] += dot(x[i] * norm[i], {own[0], own[1], own[2], own[3]});
         }
     }
-    float4* of_warp = reinterpret_cast<float4*>(turn.scratch);
+    float4* of_warp = reinterpret_cast<float4*>(item.scratch);
     of_warp[warp()] = {sum_lanes(sums[0]), sum_lanes(sums[1]), sum_lanes(squares), 0};
     sync_workers();
-    if (turn.warp > 0) return;
+    if (item.warp > 0) return;
     float4 part = of_warp[lane() % WORKER_WARPS];
     float gain = norm_gain(p.in, sum_lanes<WORKER_WARPS>(part.z));
-    shipment.send(p.out, turn.mail, sum_lanes<WORKER_WARPS>(part.x) * gain,
-                  sum_lanes<WORKER_WARPS>(part.y) * gain);
+    target.send(p.out, item.mailbox, sum_lanes<WORKER_WARPS>(part.x) * gain,
+                sum_lanes<WORKER_WARPS>(part.y) * gain);
 }

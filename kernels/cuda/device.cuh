@@ -14,7 +14,7 @@ using u64 = unsigned long long;
 constexpr u32 ALL_LANES = ~0u;
 
 // The most sequences that one launch of a mixer serves.
-constexpr int STRETCHES = 8;
+constexpr int MOST_SEQUENCES = 8;
 
 // This is `threadIdx.x`, but read where it is used. The compiler would otherwise work out all that
 // follows from it before a pass begins, for every kind of step, and have no registers left.

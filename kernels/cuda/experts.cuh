@@ -8,7 +8,7 @@ struct Mixture {
     float* shares;         // By job.
     int* queues;           // For each expert, room for all jobs.
     int* queue_lengths;    // Zero between uses.
-    const float* answers;  // By job.
+    const float* outputs;  // By job.
     Output out;
     int tokens;
     int count;
@@ -17,20 +17,20 @@ struct Mixture {
 
 namespace steps {
 
-// A turn takes a token. Four lanes count the experts that rank above one, and the first `used` of
-// that order are chosen. Renormalizing their probabilities is a softmax over them alone.
-DEVICE void route(const Mixture& p, const Turn& turn) {
+// A work item takes a token. Four lanes count the experts that rank above one, and the first `used`
+// of that order are chosen. Renormalizing their probabilities is a softmax over them alone.
+DEVICE void route(const Mixture& p, const WorkItem& item) {
     // The keys are padded to whole sixteens with zeros, which rank above none.
     int padded = (p.count + 15) & ~15;
-    u32* keys = reinterpret_cast<u32*>(turn.scratch);
+    u32* keys = reinterpret_cast<u32*>(item.scratch);
     u32* chosen = keys + padded;
-    const float* scores = turn.mail.source(p.scores + size_t(turn.x) * p.count);
-    turn.await();
+    const float* scores = item.mailbox.source(p.scores + size_t(item.x) * p.count);
+    item.await();
     ROLLED for (int first = 0; first < padded; first += WORKERS) {
         int expert = first + thread();
         float score;
         do score = receive_if(expert < p.count, scores + expert);
-        while (turn.mail.lacks(score));
+        while (item.mailbox.lacks(score));
         if (expert < padded) keys[expert] = expert < p.count ? ordered(score) : 0;
     }
     sync_workers();
@@ -47,7 +47,7 @@ DEVICE void route(const Mixture& p, const Turn& turn) {
         if (expert < p.count && rank < p.used) chosen[rank] = expert;
     }
     sync_workers();
-    if (turn.warp > 0) return;
+    if (item.warp > 0) return;
 
     auto weight = [&](int rank) {
         return __expf(unordered(keys[chosen[rank]]) - unordered(keys[chosen[0]]));
@@ -57,7 +57,7 @@ DEVICE void route(const Mixture& p, const Turn& turn) {
         mass += weight(rank);
     mass = sum_lanes(mass);
     ROLLED for (int rank = lane(); rank < p.used; rank += 32) {
-        int job = turn.x * p.used + rank, expert = chosen[rank];
+        int job = item.x * p.used + rank, expert = chosen[rank];
         p.experts[job] = expert;
         p.shares[job] = __fdividef(weight(rank), mass);
         // A queue's order varies, but no job's result depends on its place.
@@ -67,32 +67,32 @@ DEVICE void route(const Mixture& p, const Turn& turn) {
     }
 }
 
-DEVICE void mix(const Mixture& p, const Turn& turn) {
-    size_t token = turn.x;
-    int column = turn.y * WORKERS + thread();
+DEVICE void mix(const Mixture& p, const WorkItem& item) {
+    size_t token = item.x;
+    int column = item.y * WORKERS + thread();
     const float* shares = pinned(p.shares + token * p.used);
     bool is_there = column < p.out.width;
-    const float* answers =
-        pinned(turn.mail.source(p.answers + token * p.used * p.out.width + column));
+    const float* outputs =
+        pinned(item.mailbox.source(p.outputs + token * p.used * p.out.width + column));
     float* out = pinned(p.out.values + token * p.out.width + column);
-    turn.await();
+    item.await();
     float before = receive_if(is_there, out), sum = 0;
     ROLLED for (int first = 0; first < p.used; first += 8) {
-        float own_shares[8], own_answers[8];
+        float own_shares[8], own_outputs[8];
         UNROLL for (int i = 0; i < 8; ++i)
             own_shares[i] = receive_if(first + i < p.used, shares + first + i);
         do {
             UNROLL for (int i = 0; i < 8; ++i) {
                 u32 rank = first + i;
-                own_answers[i] =
-                    receive_if(is_there && rank < p.used, answers + rank * p.out.width);
+                own_outputs[i] =
+                    receive_if(is_there && rank < p.used, outputs + rank * p.out.width);
             }
-        } while (turn.mail.lacks(own_answers));
+        } while (item.mailbox.lacks(own_outputs));
         UNROLL for (int i = 0; i < 8; ++i)
-            sum += own_shares[i] * own_answers[i];
+            sum += own_shares[i] * own_outputs[i];
     }
-    turn.mail.send_if(is_there, out, fmaf(sum, p.out.factor, before));
-    if (turn.x > 0 || turn.y > 0) return;
+    item.mailbox.send_if(is_there, out, fmaf(sum, p.out.factor, before));
+    if (item.x > 0 || item.y > 0) return;
     ROLLED for (int expert = thread(); expert < p.count; expert += WORKERS)
         p.queue_lengths[expert] = 0;
 }

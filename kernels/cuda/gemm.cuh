@@ -67,7 +67,7 @@ DEVICE void gemm(const Gemm& p) {
     int expert = p.first_expert + blockIdx.z, first_job = blockIdx.y * JOBS;
     int jobs = p.queues ? p.queue_lengths[expert] : p.jobs;
     if (first_job >= jobs) return;
-    // Places past the edge repeat the last job or tile, and are not delivered.
+    // Places past the edge repeat the last job or tile, and are not stored.
     auto job_at = [&](int place) {
         place = min(first_job + place, jobs - 1);
         return p.queues ? p.queues[size_t(expert) * p.jobs + place] : place;
@@ -271,7 +271,7 @@ DEVICE void gemm(const Gemm& p) {
                     return sum * (TRIT_UNIT * row_scale) * token_scales[k];
                 };
                 int tile = blockIdx.x * TILES + own_tiles + m;
-                deliver(out, own[k], tile, g, value(i, row_scales[m].x),
+                store_rows(out, own[k], tile, g, value(i, row_scales[m].x),
                         value(2 + i, row_scales[m].y));
             }
         }
@@ -281,7 +281,7 @@ DEVICE void gemm(const Gemm& p) {
 #define GEMM(name, BLOCKS, ...) \
     KERNEL(256, BLOCKS) name(const __grid_constant__ Gemm p) { gemm<__VA_ARGS__>(p); }
 
-// `src/cuda/gemm.rs` has the same shapes.
+// `src/gpu/cuda/gemm.rs` has the same shapes.
 GEMM(gemm_whole, 1, 16, 128, 0, 4)
 GEMM(gemm_whole_hopper, 1, 16, 128, 0, 6, true)
 GEMM(gemm_grouped, 1, 16, 64, 1, 4)

@@ -1,20 +1,20 @@
 // One vector times a ternary matrix, as a step of a pass.
 //
-// The workers round the vector and multiply. The couriers then add up their parts and send the
-// results, while the workers set up the next step.
+// The workers round the vector and multiply. The epilogue warps then add up their parts and send
+// the results, while the workers set up the next step.
 #pragma once
 #include "products.cuh"
 
-// What the workers leave for the couriers of the row that they have rounded.
+// What the workers leave for the epilogue warps of the row that they have rounded.
 struct RoundedRow {
     float squares[WORKERS];
     float token_scale;
-    float whole_scales[COURIERS / 32];  // What each warp of couriers makes of them.
+    float whole_scales[EPILOGUE_THREADS / 32];  // What each epilogue warp makes of them.
 };
 
 __shared__ __align__(16) RoundedRow rounded_row;
 
-// The scratch memory of a turn.
+// The scratch memory of a work item.
 struct GemvScratch {
     char* codes;
     float* group_scales;
@@ -41,7 +41,7 @@ struct Multiplier {
         walk.set_up(Product::first_segment(), Product::row_of_pair());
         product.set_up(scratch.codes, scratch.group_scales);
         part = {};
-        own_part = pinned(scratch.parts + walk.turn.warp * PART_BYTES + Product::place_in_part());
+        own_part = pinned(scratch.parts + walk.item.warp * PART_BYTES + Product::place_in_part());
     }
 
     template <class Scales, int COUNT>
@@ -57,28 +57,28 @@ struct Multiplier {
     }
 };
 
-// `kept_row` is the row of the input whose codes are still there from the turn before.
+// `kept_row` is the row of the input whose codes are still there from the work item before.
 template <class Layout, class Product>
-DEVICE void multiply_vector(const Gemv& p, const Turn& turn, Ring& ring, const char* table,
+DEVICE void multiply_vector(const Gemv& p, const WorkItem& item, Ring& ring, const char* table,
                             int& kept_row) {
     const Ternary& w = p.w;
-    GemvScratch scratch(w, turn.scratch, Product::FORM);
-    Multiplier<Layout, Product> multiplier = {{p, turn, ring, table}, scratch};
-    if (int row = p.in.jobs_per_row.divide(turn.y).x; row != kept_row) {
+    GemvScratch scratch(w, item.scratch, Product::FORM);
+    Multiplier<Layout, Product> multiplier = {{p, item, ring, table}, scratch};
+    if (int row = p.in.jobs_per_row.divide(item.y).x; row != kept_row) {
         Rounder rounder = {p.in, u32(row),      w.records_per_tile * RECORD_COLUMNS, w.slots,
                            true, scratch.codes, scratch.group_scales};
-        Remainder left = rounder.round<Product::FORM>(turn, multiplier);
+        Remainder left = rounder.round<Product::FORM>(item, multiplier);
         rounded_row.squares[threadIdx.x] = left.squares;
         rounded_row.token_scale = left.token_scale;
         kept_row = row;
         sync_workers();
     } else {
         multiplier.set_up();
-        turn.await();
+        item.await();
     }
-    report_at(INPUT_IS_ROUNDED);
+    barrier_arrive(INPUT_IS_ROUNDED);
     multiplier.walk.template visit<Product::RECORDS_AT_A_TIME>(multiplier);
-    report_at(PARTS_ARE_STORED);
+    barrier_arrive(PARTS_ARE_STORED);
 }
 
 // What the sums of the row in `rounded_row` are multiplied by.
@@ -104,51 +104,53 @@ DEVICE float2 sum_of_parts(u32 first, int count) {
 }
 
 // What rows g and g + 8 of a tile need from global memory.
-struct __align__(16) Note {
+struct __align__(16) EpilogueOperands {
     float2 row_scales;
     float2 before;
 };
 
-// The couriers' side of a turn, once it has begun. Each sixteen of them take a tile at a time.
-DEVICE void send_products(const Gemv& p, const Turn& turn, Form form) {
-    constexpr int AT_A_TIME = COURIERS / 16;
+// The epilogue warps' side of a work item, once it has begun. Each sixteen threads take a tile at a
+// time.
+DEVICE void send_products(const Gemv& p, const WorkItem& item, Form form) {
+    constexpr int AT_A_TIME = EPILOGUE_THREADS / 16;
     const Ternary& w = p.w;
-    Share share(p, turn.x);
-    int g = thread() % 8, own_tile = thread() % COURIERS / 16, count = parts_of_tile(w);
-    u32 parts = GemvScratch(w, turn.scratch, form).parts;
-    Note* notes = &shared_at<Note>(parts + share.tiles * count * PART_BYTES) + g;
+    Share share(p, item.x);
+    int g = thread() % 8, own_tile = thread() % EPILOGUE_THREADS / 16, count = parts_of_tile(w);
+    u32 parts = GemvScratch(w, item.scratch, form).parts;
+    auto* operands =
+        &shared_at<EpilogueOperands>(parts + share.tiles * count * PART_BYTES) + g;
 
     // This is done while the workers are busy.
     ROLLED for (int tile = own_tile; tile < share.tiles; tile += AT_A_TIME) {
-        Shipment shipment(p.out, turn.y, share.first_tile + tile, g);
-        shipment.read_before(p.out);
+        MailboxRows target(p.out, item.y, share.first_tile + tile, g);
+        target.read_before(p.out);
         // With scales in the records, those of the rows are all 1.
         float2 row_scales = {1, 1};
         if (w.scale_bytes == 0)
-            row_scales = row_scale_pair(w, share.stored_tile(p, turn.y) + tile, g);
-        notes[tile * 8] = {row_scales, shipment.before};
+            row_scales = row_scale_pair(w, share.stored_tile(p, item.y) + tile, g);
+        operands[tile * 8] = {row_scales, target.before};
     }
     int first_part = thread() & 8;
     u32 own_parts = pinned(parts + (own_tile * count + first_part) * PART_BYTES + g * 16);
-    Shipment shipment(p.out, turn.y, share.first_tile + own_tile, g);
-    // The rows from the first tile on that are the turn's.
-    shipment.room = min(shipment.room, (share.tiles - own_tile) * rows_of_tile(p.out) - g);
-    if (first_part > 0) shipment.room = 0;
-    shipment.pin();
-    meet_at(INPUT_IS_ROUNDED);
+    MailboxRows target(p.out, item.y, share.first_tile + own_tile, g);
+    // The rows from the first tile on that are the work item's.
+    target.room = min(target.room, (share.tiles - own_tile) * rows_of_tile(p.out) - g);
+    if (first_part > 0) target.room = 0;
+    target.pin();
+    barrier_sync(INPUT_IS_ROUNDED);
     // The compiler would leave this until after the wait, if it were not stored.
-    volatile float& own_scale = rounded_row.whole_scales[turn.warp - WORKER_WARPS];
+    volatile float& own_scale = rounded_row.whole_scales[item.warp - WORKER_WARPS];
     own_scale = scale_of_rounded_row(p.in);
-    meet_at(PARTS_ARE_STORED);
+    barrier_sync(PARTS_ARE_STORED);
 
     float scale = own_scale;
     ROLLED for (int left = share.tiles; left > 0; left -= AT_A_TIME) {
         float2 sums = sum_of_parts(own_parts, own_tile < left ? count - first_part : 0);
-        Note note = notes[min(share.tiles - left + own_tile, share.tiles - 1) * 8];
-        shipment.before = note.before;
-        shipment.send(p.out, turn.mail, sums.x * (note.row_scales.x * scale),
-                      sums.y * (note.row_scales.y * scale));
+        auto own_operands = operands[min(share.tiles - left + own_tile, share.tiles - 1) * 8];
+        target.before = own_operands.before;
+        target.send(p.out, item.mailbox, sums.x * (own_operands.row_scales.x * scale),
+                    sums.y * (own_operands.row_scales.y * scale));
         int rows = AT_A_TIME * rows_of_tile(p.out);
-        shipment.place += rows, shipment.room -= rows, own_parts += AT_A_TIME * count * PART_BYTES;
+        target.place += rows, target.room -= rows, own_parts += AT_A_TIME * count * PART_BYTES;
     }
 }

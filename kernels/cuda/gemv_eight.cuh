@@ -47,24 +47,24 @@ struct EightMultiplier {
 };
 
 template <class Layout>
-DEVICE void gemv_eight(const Gemv& p, const Turn& turn, Ring& ring, const char* table) {
+DEVICE void gemv_eight(const Gemv& p, const WorkItem& item, Ring& ring, const char* table) {
     const Ternary& w = p.w;
     const Rounded& rounded = p.rounded;
-    float4* partials = reinterpret_cast<float4*>(turn.scratch);
-    Share share(p, turn.x);
-    EightMultiplier<Layout> multiplier = {{p, turn, ring, table}, partials + thread()};
+    float4* partials = reinterpret_cast<float4*>(item.scratch);
+    Share share(p, item.x);
+    EightMultiplier<Layout> multiplier = {{p, item, ring, table}, partials + thread()};
     multiplier.walk.set_up(0, 0);
-    auto job_at = [&](int column) { return min(turn.y * 8 + column, p.jobs - 1); };
+    auto job_at = [&](int column) { return min(item.y * 8 + column, p.jobs - 1); };
     // Four warps will add up a tile. Each lane has a quarter of its parts for one lane of the
     // product.
-    int own_tile = min(turn.warp / 4, share.tiles - 1), summed = turn.warp % 4 * 8 + lane() % 8;
+    int own_tile = min(item.warp / 4, share.tiles - 1), summed = item.warp % 4 * 8 + lane() % 8;
     int quarter = lane() / 8, own_column = summed % 4 * 2 + quarter % 2;
     u32 tile_partials =
         pinned(shared_address(partials + (own_tile * parts_of_tile(w) + quarter) * 32 + summed));
     int parts_left = pinned(parts_of_tile(w) - quarter);
-    Shipment shipment(p.out, job_at(own_column), share.first_tile + own_tile, summed / 4);
-    if (quarter >= 2 || turn.y * 8 + own_column >= p.jobs) shipment.room = 0;
-    shipment.pin();
+    MailboxRows target(p.out, job_at(own_column), share.first_tile + own_tile, summed / 4);
+    if (quarter >= 2 || item.y * 8 + own_column >= p.jobs) target.room = 0;
+    target.pin();
     float2 row_scales = row_scale_pair(w, share.first_tile + own_tile, summed / 4);
     const char* job_codes = rounded.codes + size_t(job_at(lane() / 4)) * rounded.codes_per_row;
     multiplier.codes = pinned(reinterpret_cast<const uint4*>(job_codes) + lane() % 4);
@@ -73,15 +73,15 @@ DEVICE void gemv_eight(const Gemv& p, const Turn& turn, Ring& ring, const char* 
         multiplier.scales[i] =
             pinned(reinterpret_cast<const float2*>(rounded.group_scales + first));
     }
-    turn.await();
+    item.await();
 
-    shipment.read_before(p.out);
+    target.read_before(p.out);
     float token_scale = rounded.token_scales[job_at(own_column)];
     multiplier.load(multiplier.walk.column);
     multiplier.walk.template visit<1>(multiplier);
     sync_workers();
 
-    if (turn.warp / 4 >= share.tiles) return;
+    if (item.warp / 4 >= share.tiles) return;
     float4 total = {};
     UNROLL for (int at = 0; at < WORKER_WARPS; at += 4) {
         float4 own = at < parts_left ? shared_at<float4>(tile_partials + at * 512) : float4{};
@@ -94,5 +94,5 @@ DEVICE void gemv_eight(const Gemv& p, const Turn& turn, Ring& ring, const char* 
         return (sum + __shfl_xor_sync(ALL_LANES, sum, 16)) * TRIT_UNIT * (row_scale * token_scale);
     };
     float low = whole(total.x, total.y, row_scales.x), high = whole(total.z, total.w, row_scales.y);
-    shipment.send(p.out, turn.mail, low, high);
+    target.send(p.out, item.mailbox, low, high);
 }

@@ -1,6 +1,6 @@
 // What both attention kernels share: the cache, and a head's bias, norm and rotation.
 #pragma once
-#include "mail.cuh"
+#include "mailbox.cuh"
 
 // What the sequences in a layer have in common.
 struct Attention {
@@ -14,7 +14,7 @@ struct Attention {
     int kv_heads;
     int head_size;
     int stride;
-    int rope_width;  // The values of a head that turn.
+    int rope_width;  // The values of a head that rope rotates.
     int adjacent;    // Whether rope pairs 2j with 2j + 1, rather than j with j + rope_width / 2.
     int gated;       // Whether each query head has its gate behind it.
     float epsilon;
@@ -66,19 +66,19 @@ template <int SIZE>
 struct Head {
     static constexpr int PAIRS = SIZE / 64;
     const Attention& p;
-    const Mail& mail;
+    const MailboxOffsets& mailbox;
     bool normed;
     int2 places[PAIRS];
     // A pair past the head's end reads the first, and counts it zero times.
     const float* sources[PAIRS][2];
     float counts[PAIRS];
-    float2 turns[PAIRS], weights[PAIRS], biases[PAIRS];
+    float2 items[PAIRS], weights[PAIRS], biases[PAIRS];
 
     DEVICE Head(const Attention& p, const Cache& cache, int head, int position, int token,
-                const Mail& mail)
-        : p(p), mail(mail) {
+                const MailboxOffsets& mailbox)
+        : p(p), mailbox(mailbox) {
         int key = head - p.heads, value = key - p.kv_heads, own_lane = lane();
-        const float* from = mail.source(projected_head(p, token, head));
+        const float* from = mailbox.source(projected_head(p, token, head));
         const float* norm = key < 0 ? p.norms[0] : value < 0 ? p.norms[1] : nullptr;
         const float* bias = key < 0 ? p.biases[0] : value < 0 ? p.biases[1] : p.biases[2];
         if (bias) bias += (key < 0 ? head : value < 0 ? key : value) * p.head_size;
@@ -99,8 +99,8 @@ struct Head {
             // where the hardware's sine is good to 2^-21.
             float angle = __fmul_rn(position, frequencies[i]), laps = rintf(angle * 0.15915494f);
             angle = fmaf(laps, 1.7484555e-7f, fmaf(laps, -6.2831855f, angle));
-            float2 turn = {__cosf(angle) * cache.magnitude, __sinf(angle) * cache.magnitude};
-            turns[i] = value < 0 && (i * 32 + own_lane) * 2 < p.rope_width ? turn : float2{1, 0};
+            float2 item = {__cosf(angle) * cache.magnitude, __sinf(angle) * cache.magnitude};
+            items[i] = value < 0 && (i * 32 + own_lane) * 2 < p.rope_width ? item : float2{1, 0};
         }
     }
 
@@ -116,7 +116,7 @@ struct Head {
         do {
             UNROLL for (int i = 0; i < PAIRS; ++i)
                 x[i] = {receive_if(true, sources[i][0]), receive_if(true, sources[i][1])};
-        } while (mail.lacks(x));
+        } while (mailbox.lacks(x));
         UNROLL for (int i = 0; i < PAIRS; ++i) {
             x[i] = {x[i].x * counts[i] + biases[i].x, x[i].y * counts[i] + biases[i].y};
             squares += x[i].x * x[i].x + x[i].y * x[i].y;
@@ -124,7 +124,7 @@ struct Head {
         float gain = normed ? rsqrtf(__fdividef(sum_lanes(squares), p.head_size) + p.epsilon) : 1;
         UNROLL for (int i = 0; i < PAIRS; ++i) {
             float a = x[i].x * gain * weights[i].x, b = x[i].y * gain * weights[i].y;
-            float first = a * turns[i].x - b * turns[i].y, second = a * turns[i].y + b * turns[i].x;
+            float first = a * items[i].x - b * items[i].y, second = a * items[i].y + b * items[i].x;
             highest = fmaxf(highest, fmaxf(fabsf(first), fabsf(second)));
             // The pairs past the head's end are zeros, and pad the row.
             if (length >= SIZE || places[i].x < length) {

@@ -1,6 +1,6 @@
 // Every kernel, as one module. `scripts/build-ptx` compiles this to `kernels.ptx`.
 //
-// Each kernel takes one struct, which `src/cuda/abi.rs` mirrors field for field.
+// Each kernel takes one struct, which `src/gpu/cuda/abi.rs` mirrors field for field.
 #include "attend_many.cuh"
 #include "dense.cuh"
 #include "gemm.cuh"
@@ -32,12 +32,12 @@ static_assert(sizeof(AttendMany) == 176);
 static_assert(sizeof(Mixture) == 88);
 static_assert(sizeof(Transform) == 72);
 static_assert(sizeof(Gating) == 32);
-static_assert(sizeof(DeltaStretch) == 24);
+static_assert(sizeof(DeltaSequence) == 24);
 static_assert(sizeof(DeltaNet) == 280);
-static_assert(sizeof(Mail) == 16);
+static_assert(sizeof(MailboxOffsets) == 16);
 static_assert(sizeof(Step) == 40);
 static_assert(sizeof(Pass) == 40 + PASS_STEP_BYTES);
 static_assert(sizeof(Probe) == 16);
 static_assert(sizeof(SpanResult) == 32);
-static_assert(sizeof(Meeting) <= 10 << 10);
+static_assert(sizeof(AttentionScratch) <= 10 << 10);
 static_assert(COUNTER_COPIES * sizeof(Counter) == 2048);

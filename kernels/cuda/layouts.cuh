@@ -1,4 +1,4 @@
-// Ternary weights on the device, at two bits each. `src/cuda/pack.rs` writes these.
+// Ternary weights on the device, at two bits each. `src/gpu/cuda/pack.rs` writes these.
 //
 // A tile is 16 rows and a step is 32 columns: one left operand of the int8 tensor-core product.
 // Eight steps of a tile make a record. Lane 4g + t owns four fragments of four weights in a step:

@@ -1,8 +1,8 @@
 // What every product has: an input with its norm, and an output with its finish.
 //
-// A job is one vector through one matrix: a token, or a token's turn at one of its experts.
+// A job is one vector through one matrix: a token, or a token's visit to one of its experts.
 #pragma once
-#include "turn.cuh"
+#include "work_item.cuh"
 
 // Activations that share a scale when they are not rounded per token.
 constexpr int GROUP = 128;
@@ -40,18 +40,18 @@ DEVICE float gated(const Output& out, float gate, float input) {
 DEVICE int rows_of_tile(const Output& out) { return out.finish >= SILU_GATE ? 8 : 16; }
 
 // Where rows `g` and `g + 8` of a tile of 16 go. In a gated matrix they are a gate and its input.
-struct Delivery {
+struct OutputRows {
     float* place;
     int room;  // The rows from there to the end.
 
-    DEVICE Delivery(const Output& out, int job, int tile, int g) {
+    DEVICE OutputRows(const Output& out, int job, int tile, int g) {
         u32 row = tile * rows_of_tile(out) + g;
         place = out.values + row + u64(u32(job)) * u32(out.stride), room = out.width - row;
     }
 
     DEVICE void pin() { place = pinned(place), room = pinned(room); }
 
-    DEVICE void make(const Output& out, float low, float high) const {
+    DEVICE void store(const Output& out, float low, float high) const {
         if (out.finish >= SILU_GATE) {
             store_if(room > 0, place, gated(out, low, high));
         } else if (out.finish == ADD) {
@@ -66,30 +66,31 @@ struct Delivery {
     }
 };
 
-// A delivery in a pass, where the next step may be waiting for the mail.
-struct Shipment : Delivery {
+// The same in a pass, where the next step may be polling the mailbox.
+struct MailboxRows : OutputRows {
     float2 before = {};
 
-    using Delivery::Delivery;
+    using OutputRows::OutputRows;
 
-    // Starts to read what the results will be added to, once the turn has begun.
+    // Starts to read what the results will be added to, once the work item has begun.
     DEVICE void read_before(const Output& out) {
         bool adds = out.finish == ADD;
         before = {receive_if(adds && room > 0, place), receive_if(adds && room > 8, place + 8)};
     }
 
-    DEVICE void send(const Output& out, const Mail& mail, float low, float high) const {
-        if (out.finish >= SILU_GATE) return mail.send_if(room > 0, place, gated(out, low, high));
-        mail.send_if(room > 0, place, fmaf(low, out.factor, before.x));
-        mail.send_if(room > 8, place + 8, fmaf(high, out.factor, before.y));
+    DEVICE void send(const Output& out, const MailboxOffsets& mailbox, float low,
+                     float high) const {
+        if (out.finish >= SILU_GATE) return mailbox.send_if(room > 0, place, gated(out, low, high));
+        mailbox.send_if(room > 0, place, fmaf(low, out.factor, before.x));
+        mailbox.send_if(room > 8, place + 8, fmaf(high, out.factor, before.y));
     }
 };
 
-DEVICE void deliver(const Output& out, int job, int tile, int g, float low, float high) {
-    Delivery(out, job, tile, g).make(out, low, high);
+DEVICE void store_rows(const Output& out, int job, int tile, int g, float low, float high) {
+    OutputRows(out, job, tile, g).store(out, low, high);
 }
 
-// Calls `body` with `out`, so that the common finishes are constants in its many deliveries.
+// Calls `body` with `out`, so that the common finishes are constants in its many stores.
 template <class Body>
 DEVICE void with_known_finish(const Output& out, Body body) {
     auto with = [&](Finish finish) {
@@ -102,7 +103,7 @@ DEVICE void with_known_finish(const Output& out, Body body) {
 }
 
 // Four values from `column` on, with zeros past the end. `ALIGNED` promises whole fours, and only
-// such a row can come by mail.
+// such a row can come through the mailbox.
 template <bool ALIGNED>
 DEVICE float4 load_four(const float* row, int column, int columns) {
     if (ALIGNED) return receive_four_if(column < columns, row + column);
@@ -130,7 +131,7 @@ DEVICE float norm_gain(const Input& in) { return norm_gain(in, block_sums[0].tot
 
 // Gives `block_sums[0]` the squares of a row that has a norm.
 template <bool ALIGNED = false>
-DEVICE void add_squares(const Input& in, const float* row, const Mail& mail = {}) {
+DEVICE void add_squares(const Input& in, const float* row, const MailboxOffsets& mailbox = {}) {
     if (!in.norm) return;
     float squares = 0;
     ROLLED for (int first = 0; first < in.columns; first += 4 * 4 * WORKERS) {
@@ -138,7 +139,7 @@ DEVICE void add_squares(const Input& in, const float* row, const Mail& mail = {}
         int own = first + thread() * 4;
         UNROLL for (int i = 0; i < 4; ++i)
             x[i] = load_four<ALIGNED>(row, own + i * 4 * WORKERS, in.columns);
-        if (ALIGNED) mail.complete(x, row + own, 4 * WORKERS);
+        if (ALIGNED) mailbox.complete(x, row + own, 4 * WORKERS);
         UNROLL for (int i = 0; i < 4; ++i)
             squares += dot(x[i], x[i]);
     }

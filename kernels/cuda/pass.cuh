@@ -4,18 +4,20 @@
 // before. So the blocks stay on their processors from the first step to the last. Besides its
 // workers, each has warps with a job of their own:
 //
-// - The feeder runs ahead, and keeps a ring filled with the weights, keys and values to come.
-//   Memory then goes on working while the others wait.
-// - The herald meets those of the other blocks at a counter after each phase. That needs all blocks
+// - The producer warp runs ahead, and keeps a ring filled with the weights, keys and values to
+//   come. Memory then goes on working while the others wait.
+// - The sync warp waits for the other blocks at a counter after each phase. That needs all blocks
 //   to be resident, which a cooperative launch either ensures or refuses. A pass of one step never
 //   waits, and needs no such launch.
-// - Two couriers let each turn begin once the phases that it needs are done, and finish products.
+// - Two epilogue warps let each work item begin once the phases that it needs are done, and finish
+//   products.
 //
-// A step whose input comes by mail begins a phase early, so the heralds' meeting costs it nothing.
+// A step whose input comes through the mailbox begins a phase early, so the grid barrier costs it
+// nothing.
 //
 // A token's time is the latency of the workers' instructions. The steps are therefore in the
 // kernel's argument: the compiler knows that a warp agrees on whatever it reads there, and that
-// addresses there are global. Nothing may spill either, because the herald's wait empties the L1
+// addresses there are global. Nothing may spill either, because the sync warp's wait empties the L1
 // cache.
 #pragma once
 #include "attend_one.cuh"
@@ -39,15 +41,15 @@ struct Step {
     bool ends_phase;
     u16 bytes;           // Up to the next step.
     u16 awaited_phases;  // Those that all blocks must have done before it begins.
-    u16 first_block;     // The one that takes the first turn.
-    int turns;
+    u16 first_block;     // The one that takes the first work item.
+    int items;
     u32 stale_bytes;  // What was posted two phases before this one, which is emptied in it.
-    Divisor width;    // Of its grid of turns.
-    Mail mail;
+    Divisor width;    // Of its grid of work items.
+    MailboxOffsets mailbox;
 
-    DEVICE int first_turn() const {
-        int turn = blockIdx.x - first_block;
-        return turn < 0 ? turn + gridDim.x : turn;
+    DEVICE int first_item() const {
+        int item = blockIdx.x - first_block;
+        return item < 0 ? item + gridDim.x : item;
     }
 
     template <class Argument>
@@ -106,18 +108,18 @@ DEVICE void await_known_phases(u32 wanted) {
     } while (known < wanted);
 }
 
-// The others can be a phase ahead of the herald, so two barriers take turns.
-constexpr int REPORTERS = WORKERS + COURIERS + 32;
+// The others can be a phase ahead of the sync warp, so two barriers alternate.
+constexpr int PHASE_THREADS = WORKERS + EPILOGUE_THREADS + 32;
 DEVICE int end_of_phase(int phase) { return PHASE_ENDS + (phase & 1); }
 
-DEVICE void herald(const Pass& p) {
+DEVICE void sync_warp(const Pass& p) {
     ROLLED for (int phase = 0, offset = 0;;) {
         const Step& step = p.step_at(offset);
         offset += step.bytes;
         if (!step.ends_phase) continue;
-        empty_slot(p.mailbox + (phase + MAIL_SLOTS - 2) % MAIL_SLOTS * MAIL_SLOT_BYTES,
+        empty_slot(p.mailbox + (phase + MAILBOX_SLOTS - 2) % MAILBOX_SLOTS * MAILBOX_SLOT_BYTES,
                    step.stale_bytes);
-        meet_at<REPORTERS>(end_of_phase(phase));
+        barrier_sync<PHASE_THREADS>(end_of_phase(phase));
         if (lane() < COUNTER_COPIES) {
             // The barrier orders the block's writes before this release. The last wraps to zero.
             asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" ::"l"(p.counters + lane()),
@@ -161,7 +163,7 @@ DEVICE void prefetch_step(const Step& step) {
 }
 
 template <class Layout, Kind LAST>
-DEVICE void feeder(const Pass& p, Feeder ring) {
+DEVICE void producer_warp(const Pass& p, RingProducer ring) {
     // The phases so far, and those that must be done before the experts are known.
     int phases = 0, routed = 0;
     ROLLED for (int index = 0, offset = 0; index < p.count; ++index) {
@@ -171,30 +173,30 @@ DEVICE void feeder(const Pass& p, Feeder ring) {
         phases += step.ends_phase;
         if (step.kind == ROUTE) routed = phases;
         if (step.kind > ATTEND_ONE) continue;
-        ROLLED for (int place = step.first_turn(); place < step.turns; place += gridDim.x) {
+        ROLLED for (int place = step.first_item(); place < step.items; place += gridDim.x) {
             auto [y, x] = step.width.divide(place);
             if (LAST >= ATTEND_ONE && step.kind == ATTEND_ONE) {
-                feed_cache(step.argument<AttendOne>(), x, y, ring);
+                produce_cache(step.argument<AttendOne>(), x, y, ring);
                 continue;
             }
             if (step.argument<Gemv>().experts) await_known_phases(routed);
-            feed_weights<Layout>(step.argument<Gemv>(), x, y, ring);
+            produce_weights<Layout>(step.argument<Gemv>(), x, y, ring);
         }
     }
 }
 
-struct Couriers {
-    DEVICE void take(const Step& step, const Turn& turn, int&) {
+struct EpilogueWarps {
+    DEVICE void take(const Step& step, const WorkItem& item, int&) {
         await_known_phases(step.awaited_phases);
-        meet_at(TURN_BEGINS);
+        barrier_sync(ITEM_BEGINS);
         if (step.kind > GEMV_PADDED) return;
-        send_products(step.argument<Gemv>(), turn, step.kind == GEMV_BITS ? PLANES : BYTES);
+        send_products(step.argument<Gemv>(), item, step.kind == GEMV_BITS ? PLANES : BYTES);
     }
 
-    // A block without a turn may get no further ahead of its herald than the others.
-    DEVICE void sit_out(int phase) {
+    // A block without a work item may get no further ahead of its sync warp than the others.
+    DEVICE void skip_phase(int phase) {
         await_known_phases(max(phase - 1, 0));
-        meet_at(TURN_BEGINS);
+        barrier_sync(ITEM_BEGINS);
     }
 };
 
@@ -204,51 +206,51 @@ struct Workers {
     const char* table;
 
     template <class Product>
-    DEVICE void multiply(const Step& step, const Turn& turn, int& kept_row) {
-        multiply_vector<Layout, Product>(step.argument<Gemv>(), turn, ring, table, kept_row);
+    DEVICE void multiply(const Step& step, const WorkItem& item, int& kept_row) {
+        multiply_vector<Layout, Product>(step.argument<Gemv>(), item, ring, table, kept_row);
     }
 
-    DEVICE void take(const Step& step, const Turn& turn, int& kept_row) {
-        if (step.kind == GEMV_BITS) return multiply<BitProduct>(step, turn, kept_row);
+    DEVICE void take(const Step& step, const WorkItem& item, int& kept_row) {
+        if (step.kind == GEMV_BITS) return multiply<BitProduct>(step, item, kept_row);
         if (LAST == GEMV_BYTES || step.kind == GEMV_BYTES)
-            return multiply<ByteProduct<false>>(step, turn, kept_row);
+            return multiply<ByteProduct<false>>(step, item, kept_row);
         switch (step.kind) {
-            case GEMV_PADDED: return multiply<ByteProduct<true>>(step, turn, kept_row);
-            case GEMV_EIGHT: gemv_eight<Layout>(step.argument<Gemv>(), turn, ring, table); break;
-            case ATTEND_ONE: attend_one(step.argument<AttendOne>(), turn, ring); break;
-            case DENSE_SMALL: dense_small(step.argument<DenseSmall>(), turn); break;
-            case ROUND_ROWS: steps::round_rows(step.argument<Round>(), turn); break;
-            case NORM_TWICE: steps::norm_twice(step.argument<Transform>(), turn); break;
-            case ROTATE_ROWS: steps::rotate_rows(step.argument<Transform>(), turn); break;
-            case GATE_ROWS: steps::gate_rows(step.argument<Gating>(), turn); break;
-            case DELTA_NET: steps::delta_net<1>(step.argument<DeltaNet>(), turn); break;
-            case ROUTE: steps::route(step.argument<Mixture>(), turn); break;
-            default: steps::mix(step.argument<Mixture>(), turn);
+            case GEMV_PADDED: return multiply<ByteProduct<true>>(step, item, kept_row);
+            case GEMV_EIGHT: gemv_eight<Layout>(step.argument<Gemv>(), item, ring, table); break;
+            case ATTEND_ONE: attend_one(step.argument<AttendOne>(), item, ring); break;
+            case DENSE_SMALL: dense_small(step.argument<DenseSmall>(), item); break;
+            case ROUND_ROWS: steps::round_rows(step.argument<Round>(), item); break;
+            case NORM_TWICE: steps::norm_twice(step.argument<Transform>(), item); break;
+            case ROTATE_ROWS: steps::rotate_rows(step.argument<Transform>(), item); break;
+            case GATE_ROWS: steps::gate_rows(step.argument<Gating>(), item); break;
+            case DELTA_NET: steps::delta_net<1>(step.argument<DeltaNet>(), item); break;
+            case ROUTE: steps::route(step.argument<Mixture>(), item); break;
+            default: steps::mix(step.argument<Mixture>(), item);
         }
         // This spares the other kinds its register.
         kept_row = -1;
     }
 
-    DEVICE void sit_out(int) { meet_at(TURN_BEGINS); }
+    DEVICE void skip_phase(int) { barrier_sync(ITEM_BEGINS); }
 };
 
-// Has the workers or the couriers take each of the block's turns, and report each phase.
+// Has the workers or the epilogue warps take each of the block's work items, and report each phase.
 template <class Team>
-DEVICE void take_turns(const Pass& p, Team team, int own_warp, char* scratch) {
-    bool has_had_turn = false;
+DEVICE void take_items(const Pass& p, Team team, int own_warp, char* scratch) {
+    bool has_had_item = false;
     ROLLED for (int phase = 0, offset = 0; phase < p.phases;) {
         const Step& step = p.step_at(offset);
         offset += step.bytes;
         int kept_row = -1;
-        ROLLED for (int place = step.first_turn(); place < step.turns; place += gridDim.x) {
+        ROLLED for (int place = step.first_item(); place < step.items; place += gridDim.x) {
             auto [y, x] = step.width.divide(place);
-            team.take(step, Turn{x, y, own_warp, scratch, true, step.mail}, kept_row);
-            has_had_turn = true;
+            team.take(step, WorkItem{x, y, own_warp, scratch, true, step.mailbox}, kept_row);
+            has_had_item = true;
         }
         if (!step.ends_phase) continue;
-        if (!has_had_turn) team.sit_out(phase);
-        report_at<REPORTERS>(end_of_phase(phase));
-        phase += 1, has_had_turn = false;
+        if (!has_had_item) team.skip_phase(phase);
+        barrier_arrive<PHASE_THREADS>(end_of_phase(phase));
+        phase += 1, has_had_item = false;
     }
 }
 
@@ -268,16 +270,16 @@ DEVICE void pass(const Pass& p) {
     __syncthreads();
     int own_warp = uniform_warp();
     if (own_warp >= WORKER_WARPS) {
-        int other = own_warp - WORKER_WARPS - COURIERS / 32;
-        if (other < 0) return take_turns(p, Couriers{}, own_warp, scratch);
-        if (other == 0) return feeder<Layout, LAST>(p, {ring, p.has_copy_engine != 0});
-        return herald(p);
+        int other = own_warp - WORKER_WARPS - EPILOGUE_THREADS / 32;
+        if (other < 0) return take_items(p, EpilogueWarps{}, own_warp, scratch);
+        if (other == 0) return producer_warp<Layout, LAST>(p, {ring, p.has_copy_engine != 0});
+        return sync_warp(p);
     }
-    take_turns(p, Workers<Layout, LAST>{ring, table}, own_warp, scratch);
+    take_items(p, Workers<Layout, LAST>{ring, table}, own_warp, scratch);
 }
 
 #define PASS(name, Layout, LAST)                                              \
-    KERNEL(WORKERS + COURIERS + 64, 1) name(const __grid_constant__ Pass p) { \
+    KERNEL(WORKERS + EPILOGUE_THREADS + 64, 1) name(const __grid_constant__ Pass p) { \
         pass<Layout, LAST>(p);                                                \
     }
 

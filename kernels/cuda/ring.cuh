@@ -3,7 +3,7 @@
 // One warp fills the stages in order, and the workers empty them in order. Each stage has two
 // barriers: one that completes when it is full, and one when every warp has read it.
 #pragma once
-#include "turn.cuh"
+#include "work_item.cuh"
 
 constexpr int MOST_STAGES = 16;
 
@@ -26,7 +26,7 @@ struct Ring {
         if (offset == stages * stage_bytes) offset = 0, barrier = barriers, lap ^= 1;
     }
 
-    // The block does this, and then meets at a barrier, before it uses the ring.
+    // The block does this, and then synchronizes, before it uses the ring.
     DEVICE void set_up() const {
         if (threadIdx.x >= 2 * stages) return;
         set_up_barrier(barriers + 8 * threadIdx.x, threadIdx.x % 2 ? WORKER_WARPS : 32);
@@ -44,7 +44,7 @@ struct Ring {
 };
 
 // The side that fills the ring.
-struct Feeder : Ring {
+struct RingProducer : Ring {
     bool has_engine;  // Whether the card has Hopper's engine for bulk copies.
 
     // In the first lap this waits for the phase before the first, which counts as complete.

@@ -32,7 +32,8 @@ DEVICE int worth_of_column(int column) {
     return column == 7 ? -127 : 1 << (column % 4 * 2 + column / 4);
 }
 
-// Turns the codes of a warp's group into right operands of the one-bit product, two for each lane.
+// Converts the codes of a warp's group into right operands of the one-bit product, two for each
+// lane.
 //
 // A weight is its low bit less twice its high bit. A bit of its code is put opposite the low bit,
 // and the complement opposite the high bit, which the product counts twice. That is the weight
@@ -94,22 +95,22 @@ struct Rounder {
     char* codes;
     float* group_scales;
 
-    // This awaits the turn, and has `other.set_up()` run while the input is on its way. Only a row
-    // that has slots need not be whole fours.
+    // This awaits the work item, and has `other.set_up()` run while the input is on its way. Only a
+    // row that has slots need not be whole fours.
     template <Form FORM, class Other>
-    DEVICE Remainder round(const Turn& turn, Other& other) const {
+    DEVICE Remainder round(const WorkItem& item, Other& other) const {
         if constexpr (FORM == SLOTTED_BYTES) {
-            if (in.per_token) return round<FORM, 1, true>(turn, other);
-            return round<FORM, 1, false>(turn, other);
+            if (in.per_token) return round<FORM, 1, true>(item, other);
+            return round<FORM, 1, false>(item, other);
         } else if (in.per_token) {
-            if (end <= 2 * SLAB) return round<FORM, 2, true>(turn, other);
-            return round<FORM, 4, true>(turn, other);
+            if (end <= 2 * SLAB) return round<FORM, 2, true>(item, other);
+            return round<FORM, 4, true>(item, other);
         } else if (in.norm) {
-            if (end <= 2 * SLAB) return round<FORM, 2, false>(turn, other);
-            return round<FORM, 3, false>(turn, other);
+            if (end <= 2 * SLAB) return round<FORM, 2, false>(item, other);
+            return round<FORM, 3, false>(item, other);
         } else {
-            if (end <= 3 * SLAB) return round<FORM, 3, false, false>(turn, other);
-            return round<FORM, 6, false, false>(turn, other);
+            if (end <= 3 * SLAB) return round<FORM, 3, false, false>(item, other);
+            return round<FORM, 6, false, false>(item, other);
         }
     }
 
@@ -117,13 +118,13 @@ struct Rounder {
 
     // Takes `SLABS` slabs at a time, whose loads are all in flight together.
     template <Form FORM, int SLABS, bool PER_TOKEN, bool MAY_NORM = true, class Other>
-    DEVICE Remainder round(const Turn& turn, Other& other) const {
+    DEVICE Remainder round(const WorkItem& item, Other& other) const {
         constexpr bool ALIGNED = FORM != SLOTTED_BYTES;
         // Only the largest batches can be followed by more.
         constexpr bool IS_ALL = ALIGNED && (SLABS == 2 || (SLABS == 3 && !MAY_NORM));
         u32 own_thread = thread();
         int own = own_thread * 4, left = in.columns - own;
-        const float* values = turn.mail.source(in.values + u64(row) * u32(in.columns)) + own;
+        const float* values = item.mailbox.source(in.values + u64(row) * u32(in.columns)) + own;
         auto weights_at = [&](int column) {
             bool has_weights = MAY_NORM && in.norm && column < left;
             if (!ALIGNED && has_weights) return load_four<false>(in.norm + own, column, left);
@@ -137,21 +138,21 @@ struct Rounder {
             UNROLL for (int i = 0; i < SLABS; ++i)
                 weights[i] = weights_at(from + i * SLAB);
         };
-        turn.await();
+        item.await();
         start_batch(0);
         other.set_up();
         // Before a norm's gain no magnitude is too small to matter.
         float smallest = in.norm ? 1e-30f : 1e-5f, highest = smallest, range = 0, squares = 0;
         char* own_codes = codes + pinned(FORM == PLANES ? plane_place(own_thread) : place(own));
-        float* own_scale = group_scales + turn.warp;
+        float* own_scale = group_scales + item.warp;
         int codes_left = end - own;
 
         for (int from = 0;;) {
-            if (ALIGNED) turn.mail.complete(x, values + from, SLAB);
+            if (ALIGNED) item.mailbox.complete(x, values + from, SLAB);
             ROLLED for (int at = SLABS * SLAB; PER_TOKEN && !IS_ALL && from == 0 && at < end;
                         at += SLAB) {
                 float4 later[] = {load_four<ALIGNED>(values, at, left)};
-                if (ALIGNED) turn.mail.complete(later, values + at, 0);
+                if (ALIGNED) item.mailbox.complete(later, values + at, 0);
                 highest = larger(highest, largest(later[0] * weights_at(at)));
             }
             UNROLL for (int i = 0; MAY_NORM && i < SLABS; ++i)
@@ -161,7 +162,7 @@ struct Rounder {
                     highest = larger(highest, largest(x[i]));
                 // Later batches write the same maximum again.
                 float* of_warp = block_sums[1].of_warp;
-                of_warp[turn.warp] = max_magnitude(highest);
+                of_warp[item.warp] = max_magnitude(highest);
                 sync_workers();
                 range = max_magnitude(of_warp[own_thread % WORKER_WARPS]);
             }
@@ -172,7 +173,7 @@ struct Rounder {
                 u32 four = four_codes(x[i], __fdividef(127, range));
                 words[i] = FORM == PLANES ? spread_planes(four, own_thread) : uint2{four, 0};
                 scales[i] = PER_TOKEN ? 1 : range * (1.0f / 127);
-                // This keeps the sums out of the branches below, where they would take turns.
+                // This keeps the sums out of the branches below, where they would be serialized.
                 asm volatile("" : "+r"(words[i].x), "+f"(scales[i]));
             }
             UNROLL for (int i = 0; i < SLABS; ++i) {
@@ -199,11 +200,11 @@ struct Rounder {
 namespace steps {
 
 // Rounds a row for a product of several jobs, every block of which reads the same codes.
-DEVICE void round_rows(const Round& p, const Turn& turn) {
+DEVICE void round_rows(const Round& p, const WorkItem& item) {
     struct {
         DEVICE void set_up() {}
     } nothing;
-    size_t row = turn.x;
+    size_t row = item.x;
     const Rounded& to = p.rounded;
     Rounder rounder = {p.in,
                        u32(row),
@@ -213,7 +214,7 @@ DEVICE void round_rows(const Round& p, const Turn& turn) {
                        to.codes + row * to.codes_per_row,
                        to.group_scales + row * to.groups_per_row};
     Remainder left =
-        p.slots ? rounder.round<SLOTTED_BYTES>(turn, nothing) : rounder.round<BYTES>(turn, nothing);
+        p.slots ? rounder.round<SLOTTED_BYTES>(item, nothing) : rounder.round<BYTES>(item, nothing);
     block_sums[0].add(left.squares);
     sync_workers();
     float scale = left.token_scale * norm_gain(p.in);

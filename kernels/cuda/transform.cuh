@@ -18,12 +18,12 @@ struct Gating {
 
 namespace steps {
 
-// A turn takes a row through both its norms.
-DEVICE void norm_twice(const Transform& p, const Turn& turn) {
-    turn.await();
+// A work item takes a row through both its norms.
+DEVICE void norm_twice(const Transform& p, const WorkItem& item) {
+    item.await();
     const Input& in = p.in;
-    const float* row = in.values + size_t(turn.x) * in.columns;
-    float* out = p.out + size_t(turn.x) * in.columns;
+    const float* row = in.values + size_t(item.x) * in.columns;
+    float* out = p.out + size_t(item.x) * in.columns;
     add_squares(in, row);
     sync_workers();
     float gain = norm_gain(in), squares = 0;
@@ -39,26 +39,26 @@ DEVICE void norm_twice(const Transform& p, const Turn& turn) {
         out[column] = normed(column) * second_gain * p.weights[column];
 }
 
-// A turn takes one block of the rotation in one row. Without a norm it may work in place.
+// A work item takes one block of the rotation in one row. Without a norm it may work in place.
 //
 // A warp has a piece of 128 columns, four in each lane, so the first two stages are within a lane
 // and the next five are shuffles. A piece of the result is then a signed sum of all pieces.
-DEVICE void rotate_rows(const Transform& p, const Turn& turn) {
-    float4* pieces = reinterpret_cast<float4*>(turn.scratch);
+DEVICE void rotate_rows(const Transform& p, const WorkItem& item) {
+    float4* pieces = reinterpret_cast<float4*>(item.scratch);
     const Input& in = p.in;
-    const float* row = turn.mail.source(in.values + size_t(turn.x) * in.columns);
-    int first = turn.y * p.block, count = (p.block + 127) / 128;
+    const float* row = item.mailbox.source(in.values + size_t(item.x) * in.columns);
+    int first = item.y * p.block, count = (p.block + 127) / 128;
     auto four_of = [&](const float* values, int place) {
         return load_if(values && place < p.block, values + first + place, 1);
     };
     int own = thread() * 4;
     const float* early_signs = p.signs_last ? nullptr : p.weights;
     float4 signs = four_of(early_signs, own), norm = four_of(in.norm, own);
-    turn.await();
+    item.await();
     float4 x = load_four<true>(row + first, own, p.block);
-    add_squares<true>(in, row, turn.mail);
-    for (int piece = turn.warp; piece < count;) {
-        while (turn.mail.lacks(x))
+    add_squares<true>(in, row, item.mailbox);
+    for (int piece = item.warp; piece < count;) {
+        while (item.mailbox.lacks(x))
             x = load_four<true>(row + first, piece * 128 + lane() * 4, p.block);
         x = x * signs * norm;
         x = {x.x + x.y, x.x - x.y, x.z + x.w, x.z - x.w};
@@ -80,7 +80,7 @@ DEVICE void rotate_rows(const Transform& p, const Turn& turn) {
     }
     sync_workers();
 
-    ROLLED for (int piece = turn.warp; piece < count; piece += WORKER_WARPS) {
+    ROLLED for (int piece = item.warp; piece < count; piece += WORKER_WARPS) {
         float4 sum = {};
         ROLLED for (int base = 0; base < count; base += 8) {
             UNROLL for (int i = 0; i < 8; ++i) {
@@ -94,15 +94,15 @@ DEVICE void rotate_rows(const Transform& p, const Turn& turn) {
         int place = piece * 128 + lane() * 4;
         sum = sum * (norm_gain(in) * rsqrtf(p.block));
         if (p.signs_last) sum = sum * four_of(p.weights, place);
-        float* out = p.out + size_t(turn.x) * in.columns + first + place;
-        if (place < p.block) turn.mail.send(reinterpret_cast<float4*>(out), sum);
+        float* out = p.out + size_t(item.x) * in.columns + first + place;
+        if (place < p.block) item.mailbox.send(reinterpret_cast<float4*>(out), sum);
     }
 }
 
 // For a gate and its input that are multiplied apart.
-DEVICE void gate_rows(const Gating& p, const Turn& turn) {
-    turn.await();
-    size_t token = turn.x, column = turn.y * WORKERS + thread();
+DEVICE void gate_rows(const Gating& p, const WorkItem& item) {
+    item.await();
+    size_t token = item.x, column = item.y * WORKERS + thread();
     if (column >= p.out.width) return;
     const float* gates = p.products + token * 2 * p.out.width;
     p.out.values[token * p.out.stride + column] =

@@ -1,8 +1,8 @@
 // How the weights of a product in a pass are shared out, fetched and gone through.
 //
-// A turn takes some whole tiles, whose records lie side by side. They come through the ring sixteen
-// at a time, one for each warp. A warp's part of each tile goes to shared memory, and the parts are
-// added up in a fixed order at the end, so a result does not depend on the layout.
+// A work item takes some whole tiles, whose records lie side by side. They come through the ring
+// sixteen at a time, one for each warp. A warp's part of each tile goes to shared memory, and the
+// parts are added up in a fixed order at the end, so a result does not depend on the layout.
 #pragma once
 #include "layouts.cuh"
 #include "ring.cuh"
@@ -14,8 +14,8 @@ struct Gemv {
     Output out;
     const int* experts;  // The expert of each job, or null.
     int jobs;
-    int least_tiles;    // That a turn takes.
-    int larger_shares;  // The first turns, which take one more.
+    int least_tiles;    // That a work item takes.
+    int larger_shares;  // The first work items, which take one more.
     Divisor records_per_tile;
     Rounded rounded;  // For several vectors, which an earlier step has rounded.
 };
@@ -23,7 +23,7 @@ struct Gemv {
 // A stage begins with where each warp's record starts, if records differ in size.
 constexpr int STAGE_HEADER = 128;
 
-// The tiles of one turn.
+// The tiles of one work item.
 struct Share {
     int first_tile;
     int tiles;
@@ -40,9 +40,10 @@ struct Share {
     }
 };
 
-// Has one warp bring the weights of a turn into the ring. A stage has scales, and then records.
+// Has one warp bring the weights of a work item into the ring. A stage has scales, and then
+// records.
 template <class Layout>
-DEVICE void feed_weights(const Gemv& p, int x, int y, Feeder& ring) {
+DEVICE void produce_weights(const Gemv& p, int x, int y, RingProducer& ring) {
     const Ternary& w = p.w;
     Share share(p, x);
     u32 record = share.stored_tile(p, y) * w.records_per_tile, end = record + share.records;
@@ -103,30 +104,30 @@ struct Record {
     bool ends_tile;  // Whether it is the warp's last of them.
 };
 
-// Goes through a warp's records of a turn.
+// Goes through a warp's records of a work item.
 template <class Layout>
 struct Walk {
     const Gemv& p;
-    const Turn& turn;
+    const WorkItem& item;
     Ring& ring;
     const char* table;
     // In the first stage: the warp's record or else the first, and this lane's first scales.
     u32 own_record, own_scales;
     int stride;
     int column;  // Of the next record.
-    int left;    // The records of the turn that are yet to come, for all warps.
+    int left;    // The records of the work item that are yet to come, for all warps.
 
     // A lane's scales begin with that of row g or else g + 8, in its `first_segment`.
     DEVICE void set_up(int first_segment, int row_of_pair) {
         const Ternary& w = p.w;
         stride = p.records_per_tile.divide(WORKER_WARPS).y;
-        column = p.records_per_tile.divide(turn.warp).y;
-        left = Share(p, turn.x).records;
+        column = p.records_per_tile.divide(item.warp).y;
+        left = Share(p, item.x).records;
         u32 scales = ring.memory + STAGE_HEADER;
         u32 first = (first_segment * 8 + lane() / 4) * 2 + row_of_pair;
-        own_scales = pinned(scales + turn.warp * w.scale_bytes + first * (w.half_scales ? 2 : 4));
+        own_scales = pinned(scales + item.warp * w.scale_bytes + first * (w.half_scales ? 2 : 4));
         own_record = pinned(scales + WORKER_WARPS * w.scale_bytes + lane() * 16 +
-                            (Layout::IS_REGULAR ? turn.warp * TWO_BIT_RECORD : 0));
+                            (Layout::IS_REGULAR ? item.warp * TWO_BIT_RECORD : 0));
     }
 
     // Calls `taker.take(records)` with all the records in order, up to `MOST` at a time. The work
@@ -141,9 +142,9 @@ struct Walk {
     template <int MOST, class Scales, class Taker>
     DEVICE void visit(Taker& taker) {
         // On a card with little shared memory, the ring may have a single stage.
-        ROLLED while (MOST > 1 && ring.stages >= MOST && turn.warp + WORKER_WARPS < left)
+        ROLLED while (MOST > 1 && ring.stages >= MOST && item.warp + WORKER_WARPS < left)
             take<MOST, Scales>(taker);
-        ROLLED while (turn.warp < left) take<1, Scales>(taker);
+        ROLLED while (item.warp < left) take<1, Scales>(taker);
         if (left > 0) ring.await_full(), ring.release();
     }
 
@@ -159,7 +160,7 @@ struct Walk {
         UNROLL for (int i = 0; i < COUNT; ++i) {
             u32 start = own_record + offsets[i], count = p.w.records_per_tile;
             if (!Layout::IS_REGULAR)
-                start += shared_at<u32>(ring.memory + offsets[i] + turn.warp * 4);
+                start += shared_at<u32>(ring.memory + offsets[i] + item.warp * 4);
             records[i] = {Layout::read(&shared_at<char>(start), table),
                           {own_scales + offsets[i]},
                           column,

@@ -9,8 +9,8 @@ pub fn check_finite(logits: &[f32]) -> Result<()> {
     are_finite.then_some(()).ok_or_else(non_finite)
 }
 
-/// The error for a pass whose logits are not finite, or follow from activations that are not.
-pub fn non_finite() -> Error {
+/// The error for a pass whose logits are not finite, or follow from activations out of range.
+pub(crate) fn non_finite() -> Error {
     let hint = "the weights are probably damaged: run `tritpack inspect` on them";
     Error::refused(Code::NonFinite, "the model's logits are NaN or infinite", hint)
 }

@@ -5,32 +5,15 @@
 // the loops are this plain.
 #![allow(clippy::needless_range_loop)]
 
-pub mod cuda;
-pub mod exact;
 pub mod faults;
-pub mod floats;
-pub mod probe;
-#[cfg(feature = "wgpu")]
-pub mod wgpu;
+pub mod gpu;
 
-mod attention;
-mod delta_net;
-mod dense;
-mod isa;
-mod kernel;
-mod matrix;
-mod memory;
-mod no_wgpu;
-mod pool;
-mod q8;
-mod ternary;
+mod cpu;
+mod layout;
 
-pub use attention::HeadCache;
-pub use delta_net::{DeltaHead, DeltaToken, DeltaWeights};
-pub use isa::PANEL;
-pub use kernel::Kernel;
-pub use matrix::{Input, Loader, Matrix, Products, Steps};
-pub use memory::Arena;
-pub use no_wgpu::without_wgpu;
-pub use pool::{Area, Pool, Tile};
-pub use ternary::Layout;
+pub use cpu::{
+    Area, Arena, DeltaHead, DeltaToken, DeltaWeights, HeadCache, Input, Kernel, Loader, Matrix,
+    PANEL, Pool, Products, Steps, Tile, exact, floats, probe,
+};
+pub use layout::ComputeLayout;
+pub use layout::ComputeLayout as Layout;

@@ -9,10 +9,10 @@ use std::process::ExitCode;
 use fastrand::Rng;
 use libtest_mimic::{Arguments, Completion, Trial};
 use tritpack_kernels::exact::{load, multiply, plain, unit_tensor};
-use tritpack_kernels::{Arena, HeadCache, Input, Kernel, Layout, Loader, Matrix, Products};
+use tritpack_kernels::{Arena, ComputeLayout, HeadCache, Input, Kernel, Loader, Matrix, Products};
 use tritpack_ternary::{Activations, Band, Encoding, Progress, Shape, Tensor, views};
 
-const LAYOUTS: [Layout; 2] = [Layout::TwoBit, Layout::Bitcos];
+const LAYOUTS: [ComputeLayout; 2] = [ComputeLayout::TwoBit, ComputeLayout::Bitcos];
 
 /// Pairs each function with its name.
 macro_rules! named {
@@ -169,7 +169,7 @@ fn scaled_products_have_the_scalar_kernels_bits_in_every_layout_and_batch(kernel
 
 fn dense_products_match_their_decoded_weights(kernel: Kernel) {
     let mut random = Rng::with_seed(3);
-    let loader = Loader::new(Layout::TwoBit, Activations::Token, &Progress::default());
+    let loader = Loader::new(ComputeLayout::TwoBit, Activations::Token, &Progress::default());
     for encoding in [Encoding::F32, Encoding::F16, Encoding::BF16, Encoding::Q8_0, Encoding::Q6_K] {
         let columns = if encoding.block == 1 { 77 } else { 512 };
         let values = random_floats(&mut random, 83 * columns);

@@ -1,4 +1,4 @@
-//! The pool's own `crew.rs`, under loom.
+//! The pool's own `workers.rs`, under loom.
 //!
 //! Loom runs a test once for each way that its threads can interleave and each value that the
 //! memory model lets a load return. It fails on a data race, a deadlock or a wait that never ends.
@@ -9,10 +9,10 @@
 //! ```
 #![allow(unsafe_code)]
 
-#[path = "../src/pool/crew.rs"]
-mod crew;
+#[path = "../src/cpu/pool/workers.rs"]
+mod workers;
 
-/// Takes the place of `src/pool/sync.rs`.
+/// Takes the place of `src/cpu/pool/sync.rs`.
 mod sync {
     pub use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, fence};
     pub use loom::thread;
@@ -31,9 +31,9 @@ mod sync {
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 
-use crew::Crew;
 use loom::cell::UnsafeCell;
 use sync::{AtomicBool, thread};
+use workers::Workers;
 
 /// Runs `test` in every schedule that interrupts a running thread at most `preemptions` times.
 /// Each one more multiplies the number of schedules, so tests with more threads allow fewer.
@@ -60,34 +60,34 @@ impl Counter {
 }
 
 /// In each round the caller bumps every counter, and then a task for each does.
-fn take_turns(workers: usize, tasks: usize, rounds: usize) {
-    let mut crew = Crew::start(workers).unwrap();
-    assert_eq!(crew.threads(), workers + 1);
+fn run_rounds(workers: usize, tasks: usize, rounds: usize) {
+    let mut pool = Workers::start(workers).unwrap();
+    assert_eq!(pool.threads(), workers + 1);
     let counters: Vec<Counter> = (0..tasks).map(|_| Counter::default()).collect();
     for round in 0..rounds {
         counters.iter().for_each(|counter| assert_eq!(counter.bump(), 2 * round));
-        crew.run(tasks, |task| assert_eq!(counters[task].bump(), 2 * round + 1));
+        pool.run(tasks, |task| assert_eq!(counters[task].bump(), 2 * round + 1));
     }
     counters.iter().for_each(|counter| assert_eq!(counter.bump(), 2 * rounds));
 }
 
 #[test]
 fn each_task_runs_once_and_its_writes_are_ordered_with_the_callers_over_two_runs() {
-    explore(3, || take_turns(1, 2, 2));
+    explore(3, || run_rounds(1, 2, 2));
 }
 
 #[test]
 fn two_workers_never_claim_the_same_task() {
-    explore(1, || take_turns(2, 3, 1));
+    explore(1, || run_rounds(2, 3, 1));
 }
 
 /// The caller would otherwise hide a lost wake-up by doing every task itself.
 #[test]
 fn a_worker_that_is_falling_asleep_is_woken_by_an_offer() {
     explore(4, || {
-        let mut crew = Crew::start(1).unwrap();
+        let mut pool = Workers::start(1).unwrap();
         let second_has_run = AtomicBool::new(false);
-        crew.run(2, |task| {
+        pool.run(2, |task| {
             if task == 1 {
                 second_has_run.store(true, Relaxed);
             }
@@ -101,19 +101,19 @@ fn a_worker_that_is_falling_asleep_is_woken_by_an_offer() {
 #[test]
 fn a_panic_reaches_the_caller_after_the_other_tasks_and_spares_the_next_run() {
     explore(2, || {
-        let mut crew = Crew::start(1).unwrap();
+        let mut pool = Workers::start(1).unwrap();
         let counter = Counter::default();
         let task = |task| match task {
             0 => _ = counter.bump(),
             _ => resume_unwind(Box::new("on purpose")),
         };
-        assert!(catch_unwind(AssertUnwindSafe(|| crew.run(2, task))).is_err());
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(2, task))).is_err());
         assert_eq!(counter.bump(), 1);
-        crew.run(2, |_| ());
+        pool.run(2, |_| ());
     });
 }
 
 #[test]
-fn dropping_the_crew_ends_its_workers_awake_or_asleep() {
-    explore(4, || drop(Crew::start(2).unwrap()));
+fn dropping_the_pool_ends_its_workers_awake_or_asleep() {
+    explore(4, || drop(Workers::start(2).unwrap()));
 }

@@ -10,19 +10,19 @@
 // A power of two, for which a thread has up to eight units of a key.
 const PARTS = 1u << (32 - countLeadingZeros((UNITS - 1) / 8));
 const BLOCK = THREADS / PARTS;
-const KEY_TURNS = (UNITS + PARTS - 1) / PARTS;
+const KEY_LOADS = (UNITS + PARTS - 1) / PARTS;
 const TEAMS = THREADS / UNITS;
-const VALUE_TURNS = (BLOCK + TEAMS - 1) / TEAMS;
+const VALUE_LOADS = (BLOCK + TEAMS - 1) / TEAMS;
 
-// The answers if there is one span, and otherwise what each span gives.
+// The outputs if there is one span, and otherwise what each span gives.
 @group(0) @binding(10) var<storage, read_write> out: array<f32>;
 
 var<workgroup> part_scores: array<f32, THREADS>;
 var<workgroup> weights: array<f32, BLOCK>;
 var<workgroup> team_sums: array<f32, 8 * THREADS>;
 
-var<private> own_keys: array<vec4u, KEY_TURNS>;
-var<private> own_values: array<vec4u, VALUE_TURNS>;
+var<private> own_keys: array<vec4u, KEY_LOADS>;
+var<private> own_values: array<vec4u, VALUE_LOADS>;
 
 // The positions from `first` on. A place past the `last` stands for that one, and gets no weight.
 struct Block {
@@ -39,23 +39,23 @@ fn is_new(position: u32) -> bool {
 }
 
 fn fetch(thread: u32, block: Block, kv_head: u32) {
-    for (var turn = 0u; turn < KEY_TURNS; turn++) {
-        let unit = min(turn * PARTS + thread / BLOCK, UNITS - 1);
-        own_keys[turn] = keys[key_unit(position_at(block, thread % BLOCK), kv_head, unit)];
+    for (var i = 0u; i < KEY_LOADS; i++) {
+        let unit = min(i * PARTS + thread / BLOCK, UNITS - 1);
+        own_keys[i] = keys[key_unit(position_at(block, thread % BLOCK), kv_head, unit)];
     }
-    for (var turn = 0u; turn < VALUE_TURNS; turn++) {
-        let position = position_at(block, turn * TEAMS + thread / UNITS);
-        own_values[turn] = values[value_unit(position, kv_head, thread % UNITS)];
+    for (var i = 0u; i < VALUE_LOADS; i++) {
+        let position = position_at(block, i * TEAMS + thread / UNITS);
+        own_values[i] = values[value_unit(position, kv_head, thread % UNITS)];
     }
 }
 
 fn score(thread: u32, block: Block) -> f32 {
     let is_own = is_new(position_at(block, thread % BLOCK));
     var sums = vec4f();
-    for (var turn = 0u; turn < KEY_TURNS; turn++) {
-        let unit = turn * PARTS + thread / BLOCK;
+    for (var i = 0u; i < KEY_LOADS; i++) {
+        let unit = i * PARTS + thread / BLOCK;
         if unit < UNITS {
-            let key = widen_halves(select(own_keys[turn], new_key[unit], is_own));
+            let key = widen_halves(select(own_keys[i], new_key[unit], is_own));
             sums += key[0] * query[unit][0] + key[1] * query[unit][1];
         }
     }
@@ -70,10 +70,10 @@ fn score(thread: u32, block: Block) -> f32 {
 
 fn weighted_values(thread: u32, block: Block) -> mat2x4f {
     var sums = mat2x4f();
-    for (var turn = 0u; turn < VALUE_TURNS; turn++) {
-        let place = turn * TEAMS + thread / UNITS;
+    for (var i = 0u; i < VALUE_LOADS; i++) {
+        let place = i * TEAMS + thread / UNITS;
         let is_own = is_new(position_at(block, place));
-        let value = select(own_values[turn], new_value[thread % UNITS], is_own);
+        let value = select(own_values[i], new_value[thread % UNITS], is_own);
         sums += widen_halves(value) * select(0.0, weights[place % BLOCK], place < BLOCK);
     }
     return sums;
@@ -98,15 +98,15 @@ fn main(thread: Thread) {
     for (var first = start; first <= last; first += BLOCK) {
         let own = score(thread.index, Block(first, last));
         let new_best = max(best, sum_and_max(thread, 0.0, own).y);
-        let fading = select(exp(best - new_best), 0.0, first == start);
+        let rescale = select(exp(best - new_best), 0.0, first == start);
         best = new_best;
         if thread.index < BLOCK {
             let weight = select(0.0, exp(own - best), first + thread.index <= last);
-            total = total * fading + weight;
+            total = total * rescale + weight;
             weights[thread.index] = weight;
         }
         workgroupBarrier();
-        sums = sums * fading + weighted_values(thread.index, Block(first, last));
+        sums = sums * rescale + weighted_values(thread.index, Block(first, last));
         if first + BLOCK <= last {
             fetch(thread.index, Block(first + BLOCK, last), kv_head);
         }
@@ -124,7 +124,7 @@ fn main(thread: Thread) {
             sum += team_sums[8 * UNITS * other + place];
         }
         if tokens.spans == 1 {
-            give(row, head, place, sum / total);
+            store_output(row, head, place, sum / total);
         } else {
             out[partial + place] = sum;
         }

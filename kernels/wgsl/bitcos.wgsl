@@ -1,6 +1,6 @@
 // A presence bit for each weight and a sign for each that is present, unpacked as in the BITCOS
-// paper (arXiv 2609.16338). A table in workgroup memory turns four presence bits and the next four
-// signs into four weights. The address of the signs moves once for 32 weights, so the eight
+// paper (arXiv 2609.16338). A table in workgroup memory maps four presence bits and the next four
+// signs to four weights. The address of the signs moves once for 32 weights, so the eight
 // look-ups of a step do not wait for each other.
 //
 // A record's header is three words: the byte of `extras` at which its signs start, and for each

@@ -4,7 +4,7 @@
 // may vanish in any arithmetic. Activations are therefore loaded as integers and tested as such.
 
 struct Faults {
-    // Not zero once an activation was NaN or infinite.
+    // Not zero once an activation was NaN, infinite, or so large that a norm would overflow.
     non_finite: atomic<u32>,
     // The complement of the first layer with a value that F16 cannot hold, or else zero.
     cache_overflow: atomic<u32>,
@@ -17,7 +17,9 @@ fn magnitude_bits(words: vec4u) -> u32 {
 }
 
 fn check_finite(magnitude: u32) {
-    if magnitude >= 0x7f800000 {
+    // This is 2^56. The squares of a row of 65,536 smaller values have a finite sum.
+    const TOO_LARGE = 0x5b800000u;
+    if magnitude >= TOO_LARGE {
         atomicStore(&faults.non_finite, 1u);
     }
 }

@@ -4,7 +4,7 @@
 struct Tokens {
     first_row: u32,
     first_position: u32,
-    // The pairs of a head that turn, and whether each is of neighbours.
+    // The pairs of a head that rope rotates, and whether each is of neighbours.
     pairs: u32,
     pairs_are_adjacent: u32,
     epsilon: f32,
@@ -17,7 +17,7 @@ struct Tokens {
 var<immediate> tokens: Tokens;
 @group(0) @binding(0) var<storage> projected: array<u32>;
 // The sine and cosine for each pair of each row. A GPU's own are too coarse for large angles.
-@group(0) @binding(1) var<storage> turns: array<vec2f>;
+@group(0) @binding(1) var<storage> sin_cos: array<vec2f>;
 @group(0) @binding(2) var<storage> query_biases: array<f32>;
 @group(0) @binding(3) var<storage> key_biases: array<f32>;
 @group(0) @binding(4) var<storage> value_biases: array<f32>;
@@ -64,7 +64,7 @@ fn load_heads(row: u32, head: u32, place: u32) -> vec3f {
     return own + vec3f(query_bias, key_biases[key_place], value_biases[key_place]);
 }
 
-fn turn(pair: u32, sine: f32, cosine: f32) {
+fn rotate_pair(pair: u32, sine: f32, cosine: f32) {
     let is_adjacent = tokens.pairs_are_adjacent == 1;
     let first = select(pair, 2 * pair, is_adjacent);
     let second = select(pair + tokens.pairs, 2 * pair + 1, is_adjacent);
@@ -82,7 +82,7 @@ fn fours_at(first: u32, gains: vec2f) -> mat3x4f {
 
 fn prepare_heads(thread: Thread, row: u32, head: u32) {
     // A head has no more pairs than there are threads.
-    let angle = turns[row * tokens.pairs + select(0, thread.index, thread.index < tokens.pairs)];
+    let angle = sin_cos[row * tokens.pairs + select(0, thread.index, thread.index < tokens.pairs)];
     var squares = vec2f();
     for (var place = thread.index; place < 8 * UNITS; place += THREADS) {
         var own = vec3f();
@@ -97,7 +97,7 @@ fn prepare_heads(thread: Thread, row: u32, head: u32) {
     }
     workgroupBarrier();
     if thread.index < tokens.pairs {
-        turn(thread.index, angle.x, angle.y);
+        rotate_pair(thread.index, angle.x, angle.y);
     }
     // A norm's gain is the same for a whole head, so it may follow the rotation.
     var gains = vec2f(1.0);

@@ -32,6 +32,6 @@ fn main(thread: Thread) {
         for (var span = 0u; span < tokens.spans; span++) {
             sum += shares[span] * partials[first + span * PARTIAL + place];
         }
-        give(row, head, place, sum / total);
+        store_output(row, head, place, sum / total);
     }
 }

@@ -1,16 +1,16 @@
-// A matrix times rows of activations, in any layout. `src/wgpu/pack.rs` describes the records.
+// A matrix times rows of activations, in any layout. `src/gpu/wgpu/pack.rs` describes the records.
 //
-// A job is one row of activations, times one expert if ROUTED. A workgroup has TEAMS, each of which
-// takes one tile of the matrix for JOBS jobs. A team's threads are 8 lanes by SLICES slices: a lane
-// owns two rows, and a slice every SLICES-th segment of their columns. So nothing here depends on
-// the size of a subgroup.
+// A job is one row of activations, times one expert if ROUTED. A workgroup takes TILES tiles of
+// the matrix for JOBS jobs. A tile's threads are 8 lanes by SLICES slices: a lane owns two rows,
+// and a slice every SLICES-th segment of their columns. So nothing here depends on the size of a
+// subgroup.
 //
 // The layout's file supplies UNITS, `prepare`, `Record`, `fetch` and `add_record`. The input's file
 // supplies bindings 2, 3 and perhaps 6, and `prepare_input`.
 
 const LANES = 8u;
-const TEAM_THREADS = LANES * SLICES;
-const THREADS = TEAMS * TEAM_THREADS;
+const TILE_THREADS = LANES * SLICES;
+const THREADS = TILES * TILE_THREADS;
 
 // What becomes of the products.
 const STORE = 0u;
@@ -117,7 +117,7 @@ fn place_at(tile: u32, segment: u32, lane: u32) -> Place {
 // Each record is fetched before it is needed: if AHEAD, even before the work on the last one.
 fn add_records(thread: Thread, tile: u32) {
     let lane = thread.index % LANES;
-    let slice = thread.index % TEAM_THREADS / LANES;
+    let slice = thread.index % TILE_THREADS / LANES;
     var next = fetch(place_at(tile, min(slice, product.segments - 1), lane));
     prepare(thread.index);
     prepare_input(thread);
@@ -141,7 +141,7 @@ fn main(thread: Thread) {
     if ROUTED == 1 {
         expert_start = experts[first_job] * product.expert_tiles;
     }
-    let start = max(expert_start, product.first_tile) + thread.group.y * TEAMS;
+    let start = max(expert_start, product.first_tile) + thread.group.y * TILES;
     let end = min(expert_start + product.expert_tiles, product.first_tile + product.tiles);
     if start >= end {
         return;
@@ -152,23 +152,23 @@ fn main(thread: Thread) {
             input_rows[job] /= product.jobs_per_row;
         }
     }
-    let team = thread.index / TEAM_THREADS;
-    let tile = start + team;
+    let own_tile = thread.index / TILE_THREADS;
+    let tile = start + own_tile;
     add_records(thread, min(tile, end - 1));
     for (var job = 0u; job < JOBS; job++) {
         partial_sums[job * THREADS + thread.index] = sums[job];
     }
     workgroupBarrier();
 
-    // A slice adds up what its team has for one job.
+    // A slice adds up what its tile has for one job.
     let lane = thread.index % LANES;
-    let job = thread.index % TEAM_THREADS / LANES;
+    let job = thread.index % TILE_THREADS / LANES;
     if job >= JOBS || first_job + job > product.last_job || tile >= end {
         return;
     }
     var total = vec2f();
     for (var slice = 0u; slice < SLICES; slice++) {
-        total += partial_sums[job * THREADS + team * TEAM_THREADS + slice * LANES + lane];
+        total += partial_sums[job * THREADS + own_tile * TILE_THREADS + slice * LANES + lane];
     }
     let pair = (tile - expert_start) * LANES + lane;
     if product.finish == GATE_PAIRS {

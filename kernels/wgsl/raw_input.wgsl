@@ -1,20 +1,20 @@
 // An input of floats, which each workgroup of one job norms and rounds for itself, as `round.wgsl`
 // would. That is quicker than a dispatch, and is done while the first weights are on their way.
 //
-// The slices of all teams round up to TURNS segments each. A lane takes four columns from each
-// quarter of a segment, so that neighbours read neighbours.
+// The slices of all tiles round up to ROUNDED_SEGMENTS segments each. A lane takes four columns
+// from each quarter of a segment, so that neighbours read neighbours.
 
 @group(0) @binding(2) var<storage> values: array<vec4u>;
 @group(0) @binding(3) var<storage> norm_weights: array<vec4f>;
 @group(0) @binding(6) var<storage, read_write> faults: Faults;
 
-const ALL_SLICES = TEAMS * SLICES;
+const ALL_SLICES = TILES * SLICES;
 // One unit more than a segment needs puts neighbouring slices on different banks.
 const CODE_STRIDE = LANES + 1;
 
-var<workgroup> magnitudes: array<f32, TURNS * THREADS>;
-var<workgroup> codes: array<vec4u, TURNS * ALL_SLICES * CODE_STRIDE>;
-var<workgroup> code_scales: array<f32, TURNS * ALL_SLICES>;
+var<workgroup> magnitudes: array<f32, ROUNDED_SEGMENTS * THREADS>;
+var<workgroup> codes: array<vec4u, ROUNDED_SEGMENTS * ALL_SLICES * CODE_STRIDE>;
+var<workgroup> code_scales: array<f32, ROUNDED_SEGMENTS * ALL_SLICES>;
 
 // What each lane has rounded of the segment in hand.
 var<private> opened: array<vec4u, LANES>;
@@ -23,14 +23,14 @@ fn prepare_input(thread: Thread) {
     let lane = thread.index % LANES;
     let slice = thread.index / LANES;
     let fours = product.columns / 4;
-    var weighted: array<mat4x4f, TURNS>;
+    var weighted: array<mat4x4f, ROUNDED_SEGMENTS>;
     var squares = 0.0;
     var largest = 0.0;
     var largest_bits = 0u;
-    for (var turn = 0u; turn < TURNS; turn++) {
+    for (var i = 0u; i < ROUNDED_SEGMENTS; i++) {
         var magnitude = 0.0;
         for (var quarter = 0u; quarter < 4; quarter++) {
-            let wanted = ((turn * ALL_SLICES + slice) * 4 + quarter) * LANES + lane;
+            let wanted = ((i * ALL_SLICES + slice) * 4 + quarter) * LANES + lane;
             let at = min(wanted, fours - 1);
             let row_start = input_rows[0] * (product.stride / 4);
             let words = select(vec4u(), values[row_start + at], wanted < fours);
@@ -40,10 +40,10 @@ fn prepare_input(thread: Thread) {
                 squares += dot(four, four);
                 four *= norm_weights[at];
             }
-            weighted[turn][quarter] = four;
+            weighted[i][quarter] = four;
             magnitude = max(magnitude, largest_magnitude(four));
         }
-        magnitudes[turn * THREADS + thread.index] = magnitude;
+        magnitudes[i * THREADS + thread.index] = magnitude;
         largest = max(largest, magnitude);
     }
     check_finite(largest_bits);
@@ -59,8 +59,8 @@ fn prepare_input(thread: Thread) {
         workgroupBarrier();
     }
 
-    for (var turn = 0u; turn < TURNS; turn++) {
-        let segment = turn * ALL_SLICES + slice;
+    for (var i = 0u; i < ROUNDED_SEGMENTS; i++) {
+        let segment = i * ALL_SLICES + slice;
         if PER_TOKEN == 0 {
             largest = 0.0;
             for (var other = 0u; other < LANES; other++) {
@@ -68,7 +68,7 @@ fn prepare_input(thread: Thread) {
             }
         }
         let scale = scale_for(largest * gain);
-        let own = weighted[turn] * (gain / scale);
+        let own = weighted[i] * (gain / scale);
         codes[segment * CODE_STRIDE + lane] =
             vec4u(to_codes(own[0]), to_codes(own[1]), to_codes(own[2]), to_codes(own[3]));
         if lane == 0 {

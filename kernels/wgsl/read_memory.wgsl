@@ -6,10 +6,10 @@ const THREADS = 256u;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) group: vec3u) {
-    let first = group.x * STRETCH + thread;
+    let first = group.x * PER_WORKGROUP + thread;
     var folded = vec4u();
-    for (var turn = 0u; turn < STRETCH / THREADS; turn++) {
-        let at = first + turn * THREADS;
+    for (var i = 0u; i < PER_WORKGROUP / THREADS; i++) {
+        let at = first + i * THREADS;
         if FILL == 1 {
             memory[at] = (4 * at + vec4u(0, 1, 2, 3)) * 0x9e3779b1;
         } else {

@@ -10,11 +10,11 @@ const STRIPS = (VALUE_SIZE + STRIP - 1) / STRIP;
 @group(0) @binding(2) var<storage> decay_biases: array<f32>;
 @group(0) @binding(3) var<storage> decay_factors: array<f32>;
 @group(0) @binding(4) var<storage, read_write> matrices: array<f32>;
-@group(0) @binding(5) var<storage, read_write> answers: array<f32>;
+@group(0) @binding(5) var<storage, read_write> outputs: array<f32>;
 
 // Each thread's part of the query's squares, of the key's, and of the column times the key.
 var<workgroup> key_sums: array<vec3f, THREADS>;
-var<workgroup> answer_sums: array<f32, THREADS>;
+var<workgroup> output_sums: array<f32, THREADS>;
 
 // A GPU's logarithm has an absolute error near 1, which would swamp a small result. So this sums
 // ln(1 + y) as 2 atanh(t) for t = y / (2 + y), which is at most a third.
@@ -73,18 +73,18 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) gro
         let key_gain = inverseSqrt(sums.y + tokens.epsilon);
         let change = key_gain * rate * (value - key_gain * sums.z);
 
-        var answer = 0.0;
+        var output = 0.0;
         for (var i = 0u; i < ENTRIES; i++) {
             entries[i] += key_value(key_start, i * PARTS + part) * change;
-            answer += entries[i] * key_value(query_start, i * PARTS + part);
+            output += entries[i] * key_value(query_start, i * PARTS + part);
         }
-        answer_sums[thread] = answer;
+        output_sums[thread] = output;
         workgroupBarrier();
         if part == 0 && column < VALUE_SIZE {
             for (var other = 1u; other < PARTS; other++) {
-                answer += answer_sums[other * STRIP + thread];
+                output += output_sums[other * STRIP + thread];
             }
-            answers[row * VALUES + value_place] = answer * query_gain;
+            outputs[row * VALUES + value_place] = output * query_gain;
         }
     }
     for (var i = 0u; i < ENTRIES; i++) {

@@ -1,4 +1,4 @@
-// Norms rows, and turns them by the signed Hadamard rotation. A workgroup takes one BLOCK.
+// Norms rows, and applies the signed Hadamard rotation. A workgroup takes one BLOCK.
 
 @group(0) @binding(2) var<storage> signs: array<f32>;
 @group(0) @binding(3) var<storage, read_write> rotated: array<f32>;

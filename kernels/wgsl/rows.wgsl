@@ -58,7 +58,7 @@ struct Measures {
 fn measure(thread: Thread, row: u32) -> Measures {
     var squares = 0.0;
     var largest = 0.0;
-    // The loads of one turn are made together, and so cost one wait for memory.
+    // The loads of one iteration are made together, and so cost one wait for memory.
     const LOADS = 8u;
     for (var start = 4 * thread.index; start < rows.columns; start += 4 * LOADS * THREADS) {
         var fours: array<vec4f, LOADS>;

@@ -42,8 +42,8 @@ fn fetch(place: Place) -> Record {
     return Record(fetch_weights(place), scales);
 }
 
-// Moves the integer sums to the float sums, with the segment's input scale number `part` of `parts`.
-fn settle(place: Place, words: vec2u, part: u32, parts: u32) {
+// Adds the integer sums to the float sums, with the segment's input scale number `part` of `parts`.
+fn scale_sums(place: Place, words: vec2u, part: u32, parts: u32) {
     let scales = select(bitcast<vec2f>(words), unpack2x16float(words.x), HALF_SCALES == 1);
     for (var job = 0u; job < JOBS; job++) {
         let factor = input_scale(job, place.segment, part, parts) * TRIT_UNIT;
@@ -63,7 +63,7 @@ fn add_step(place: Place, reader: ptr<function, Reader>, step: u32) {
         );
     }
     if SCALES == 4 {
-        settle(place, fetch_scales(4 * place.record + step, place.lane), step, 4);
+        scale_sums(place, fetch_scales(4 * place.record + step, place.lane), step, 4);
     }
 }
 
@@ -76,6 +76,6 @@ fn add_record(place: Place, record: Record) {
     add_step(place, &reader, 2);
     add_step(place, &reader, 3);
     if SCALES != 4 {
-        settle(place, record.scales, 0, 1);
+        scale_sums(place, record.scales, 0, 1);
     }
 }

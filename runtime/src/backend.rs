@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use tritpack_kernels::Layout;
+use tritpack_kernels::ComputeLayout;
 pub(crate) use tritpack_kernels::faults::{cache_overflow, check_finite};
 use tritpack_ternary::{Architecture, Axis, Result, TensorId};
 
@@ -58,7 +58,7 @@ pub struct Footprint {
     /// The name of wgpu's adapter, if that is what computes.
     pub adapter: Option<String>,
     /// The layout of the ternary weights.
-    pub layout: Layout,
+    pub layout: ComputeLayout,
     /// The weights in their compute layout, on this rank.
     pub weight_bytes: u64,
     /// The part of them that one token reads.
@@ -87,7 +87,7 @@ impl Tally {
         self.bytes_per_token.fetch_add(read, Relaxed);
     }
 
-    pub fn footprint(&self, kernel: &'static str, layout: Layout) -> Footprint {
+    pub fn footprint(&self, kernel: &'static str, layout: ComputeLayout) -> Footprint {
         Footprint {
             kernel,
             adapter: None,

@@ -2,12 +2,13 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use tritpack_kernels::gpu::{self, cuda::Cuda};
 use tritpack_ternary::{Architecture, Code, Error, Model, Progress, Result};
 
 use crate::backend::{Backend, Footprint, check_finite};
 use crate::batch::{Batch, Sequence, Snapshot, State, Wanted};
 use crate::cpu::Cpu;
-use crate::cuda::Cuda;
+use crate::gpu::GpuBackend;
 use crate::rope::RopeClass;
 use crate::settings::{Device, Settings};
 use crate::steps::Program;
@@ -40,8 +41,15 @@ impl Engine {
         let program = Program::lower(&model)?;
         let backend: Box<dyn Backend> = match settings.device {
             Device::Cpu => Box::new(Cpu::load(&model, &program, settings, progress)?),
-            Device::Cuda => Box::new(Cuda::load(&model, &program, settings, progress)?),
-            Device::Wgpu => crate::wgpu::load(&model, &program, settings, progress)?,
+            Device::Cuda => {
+                Box::new(GpuBackend::<Cuda>::load(&model, &program, settings, progress)?)
+            }
+            #[cfg(feature = "wgpu")]
+            Device::Wgpu => {
+                Box::new(GpuBackend::<gpu::wgpu::Wgpu>::load(&model, &program, settings, progress)?)
+            }
+            #[cfg(not(feature = "wgpu"))]
+            Device::Wgpu => return Err(gpu::without_wgpu()),
         };
         Ok(Self { architecture, program, backend })
     }

@@ -8,9 +8,9 @@ pub mod steps;
 mod backend;
 mod batch;
 mod cpu;
-mod cuda;
 mod decoder;
 mod engine;
+mod gpu;
 mod ranks;
 mod rope;
 mod sampler;
@@ -18,8 +18,6 @@ mod score;
 mod settings;
 mod shard;
 mod trace;
-#[cfg_attr(not(feature = "wgpu"), path = "no_wgpu.rs")]
-mod wgpu;
 
 pub use backend::Footprint;
 pub use batch::{Batch, Sequence, Snapshot, Wanted};

@@ -1,9 +1,10 @@
 //! Where and how a model is run.
 
-use tritpack_kernels::{Kernel, Layout};
+use tritpack_kernels::gpu::{self, Gpu};
+use tritpack_kernels::{ComputeLayout, Kernel};
 use tritpack_ternary::{Activations, Result, Warning};
 
-use crate::Ranks;
+use crate::ranks::Ranks;
 
 /// Where the forward pass runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,8 +23,11 @@ pub enum Device {
 pub fn check_device(device: Device) -> Result<Option<Warning>> {
     match device {
         Device::Cpu => Ok(None),
-        Device::Cuda => tritpack_kernels::cuda::Gpu::check().map(|()| None),
-        Device::Wgpu => crate::wgpu::check(),
+        Device::Cuda => gpu::cuda::Cuda::check(),
+        #[cfg(feature = "wgpu")]
+        Device::Wgpu => gpu::wgpu::Wgpu::check(),
+        #[cfg(not(feature = "wgpu"))]
+        Device::Wgpu => Err(gpu::without_wgpu()),
     }
 }
 
@@ -33,7 +37,7 @@ pub struct Settings {
     /// Where to run.
     pub device: Device,
     /// How to keep ternary weights.
-    pub layout: Option<Layout>,
+    pub layout: Option<ComputeLayout>,
     /// The CPU kernel.
     pub kernel: Option<Kernel>,
     /// How to round activations.

@@ -115,7 +115,7 @@ fn every_command_runs_and_warns_of_an_adapter_that_is_software() {
     let sandbox = Sandbox::new();
     let checked = ["bench", "decode", &testdata("bitnet"), "--verify", "--device", "wgpu"];
     let shown = sandbox.run(checked).exits(0).says("steps match the reference").stdout;
-    let adapter = tritpack_kernels::wgpu::Adapter::chosen().unwrap().name();
+    let adapter = tritpack_kernels::gpu::wgpu::Adapter::chosen().unwrap().name();
     assert!(shown.contains(&adapter), "{shown}");
     for command in commands(&sandbox) {
         let report = sandbox.json(&command).to_string();

@@ -1,9 +1,9 @@
 //! Square products. They start from int8 activations, as those of cuBLAS do.
 
 use serde::Serialize;
-use tritpack_kernels::Layout;
-use tritpack_kernels::cuda::peers::{self, Precision, median_seconds};
-use tritpack_kernels::cuda::{Gpu, exact};
+use tritpack_kernels::ComputeLayout;
+use tritpack_kernels::gpu::cuda::baselines::{self, Precision, median_seconds};
+use tritpack_kernels::gpu::cuda::{Handle, exact};
 use tritpack_kernels::probe::random_tensor;
 use tritpack_ternary::{Progress, Result, Shape, Tensor};
 
@@ -44,16 +44,16 @@ pub struct Report {
 
 /// Times both layouts at each of `sizes`.
 pub fn measure(sizes: &[usize], progress: &Progress) -> Result<Report> {
-    let gpu = Gpu::open()?;
+    let handle = Handle::open()?;
     let mut points = Vec::new();
     progress.begin("multiplying", sizes.len() as u64);
     for &size in sizes {
         let tensor = random_tensor("weights", Shape::of(&[size, size])?, USUAL_ZERO_DENSITY, size)?;
         let activations = random_activations(size * size);
         let speed = |seconds| operations_per_second(size, seconds);
-        let cublas = peers::cublas_seconds(&gpu, Precision::Int8, [size; 3])?;
+        let cublas = baselines::cublas_seconds(&handle, Precision::Int8, [size; 3])?;
         for layout in LAYOUTS {
-            let seconds = time(&gpu, &tensor, layout, &activations)?;
+            let seconds = time(&handle, &tensor, layout, &activations)?;
             points.push(Point {
                 size,
                 kernel: "cuda",
@@ -65,13 +65,18 @@ pub fn measure(sizes: &[usize], progress: &Progress) -> Result<Report> {
         }
         progress.advance(1)?;
     }
-    Ok(Report { hardware: gpu.card().name.clone(), points })
+    Ok(Report { hardware: handle.card().name.clone(), points })
 }
 
 /// Checks the product of `tensor` with `activations`, and returns the seconds that it takes.
-fn time(gpu: &Gpu, tensor: &Tensor, layout: Layout, activations: &[i8]) -> Result<f64> {
-    let matrix = exact::load(gpu, tensor, layout)?;
-    let mut operands = exact::Operands::new(gpu, &matrix, activations)?;
+fn time(
+    handle: &Handle,
+    tensor: &Tensor,
+    layout: ComputeLayout,
+    activations: &[i8],
+) -> Result<f64> {
+    let matrix = exact::load(handle, tensor, layout)?;
+    let mut operands = exact::Operands::new(handle, &matrix, activations)?;
     operands.multiply()?;
     let products = operands.products()?;
     let tokens = activations.chunks(tensor.shape.columns());
@@ -79,5 +84,5 @@ fn time(gpu: &Gpu, tensor: &Tensor, layout: Layout, activations: &[i8]) -> Resul
     for (token, products) in tokens.zip(results).rev().step_by(TOKEN_STEP) {
         check_products("cuda", tensor, token, products)?;
     }
-    median_seconds(gpu, || operands.multiply())
+    median_seconds(handle, || operands.multiply())
 }

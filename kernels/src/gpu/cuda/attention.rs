@@ -1,0 +1,240 @@
+//! The KV cache on the device, and causal attention over it.
+
+use tritpack_ternary::{Attention as Spec, Pairing, Result};
+
+use super::abi::{
+    self, ATTENTION_SCRATCH_BYTES, Address, Launch, MOST_SEQUENCES, QUERIES, ROUND,
+    SPAN_RESULT_BYTES, WORKERS,
+};
+use super::mailbox::{Accesses, floats};
+use super::step::{Kind, Step};
+use super::{Buffer, Cuda, Handle};
+use crate::gpu::descriptors::batch_rows;
+use crate::gpu::{Chunk, Heads, unsupported_shape};
+
+/// The head sizes that a prompt's kernels are compiled for, each with its kernels for storing and
+/// for attending. A smaller head is padded in registers.
+const KERNELS: [(usize, [&str; 2]); 3] = [
+    (64, ["store_heads_64", "attend_many_64"]),
+    (128, ["store_heads_128", "attend_many_128"]),
+    (abi::LARGEST_HEAD, ["store_heads_256", "attend_many_256"]),
+];
+
+fn kernels(spec: &Spec) -> Result<[&'static str; 2]> {
+    let size = spec.head_size;
+    // The kernels take a head's values in pairs, whether or not rope rotates them.
+    let fitting = KERNELS.into_iter().find(|&(padded, _)| size <= padded && size.is_multiple_of(2));
+    fitting.map(|(_, kernels)| kernels).ok_or_else(|| {
+        let message = format!("the CUDA kernels take heads of an even size up to 256, not {size}");
+        unsupported_shape(message)
+    })
+}
+
+/// Refuses heads that there is no kernel for.
+pub(super) fn check(spec: &Spec) -> Result<()> {
+    kernels(spec).map(drop)
+}
+
+/// The length of a row of the cache, which the tensor cores take 16 values at a time.
+fn stride(spec: &Spec) -> usize {
+    spec.head_size.next_multiple_of(16)
+}
+
+/// The keys or values that a stage of a pass's ring takes: as many bytes as of two-bit weights.
+const STAGE_BYTES: usize = 16 << 10;
+/// One block takes all the keys that a token sees if they are no more bytes than this. They and
+/// their values then about fit the ring, and merging spans would cost more than it saves.
+const WHOLE_BYTES: usize = 6 * STAGE_BYTES;
+
+/// The keys of one sequence in one layer, and behind them its values.
+pub struct KvCache {
+    halves: Buffer<u16>,
+    spec: Spec,
+    capacity: usize,
+}
+
+impl KvCache {
+    /// The number of halves that the keys take, and the values too.
+    fn plane(spec: &Spec, capacity: usize) -> usize {
+        spec.kv_heads.saturating_mul(capacity).saturating_mul(stride(spec))
+    }
+
+    /// The memory that a cache for `capacity` tokens takes.
+    pub fn bytes(spec: &Spec, capacity: usize) -> u64 {
+        (Self::plane(spec, capacity) as u64).saturating_mul(2 * size_of::<u16>() as u64)
+    }
+
+    /// An empty cache for `capacity` tokens.
+    pub fn new(handle: &Handle, spec: &Spec, capacity: usize) -> Result<Self> {
+        let mut halves = handle.buffer();
+        halves.reserve(Self::plane(spec, capacity).saturating_mul(2))?;
+        Ok(Self { halves, spec: *spec, capacity })
+    }
+
+    /// Takes the first `tokens` positions from another cache of the same layer.
+    pub fn copy_from(&mut self, other: &Self, tokens: usize) -> Result<()> {
+        let stride = stride(&self.spec);
+        (0..2 * self.spec.kv_heads).try_for_each(|head| {
+            let first = head * other.capacity * stride;
+            let source = first..first + tokens * stride;
+            self.halves.copy_from(head * self.capacity * stride, &other.halves, source)
+        })
+    }
+
+    fn argument(&self, heads: &Heads<Cuda>, chunk: &Chunk<Cuda>) -> abi::Cache {
+        let Self { halves, spec, capacity } = self;
+        let Chunk { rows, position, ropes } = chunk;
+        let rope = &ropes[heads.rope];
+        assert!(position + rows.len() <= *capacity, "the cache is full");
+        let plane = Self::plane(spec, *capacity);
+        abi::Cache {
+            keys: halves.span(0, plane),
+            values: halves.span(plane, plane),
+            frequencies: rope.frequencies.span(0, spec.rope.width / 2),
+            position: *position as u32,
+            first_row: rows.start as u32,
+            capacity: *capacity as u32,
+            window: spec.window.map_or(*capacity, |size| size.min(*capacity)) as u32,
+            magnitude: rope.magnitude,
+            ..Default::default()
+        }
+    }
+}
+
+/// Memory that attention uses again from layer to layer.
+pub(super) struct AttentionScratch {
+    handle: Handle,
+    queries: Buffer<u16>,
+    span_results: Buffer<u8>,
+    arrivals: Buffer<u32>,
+}
+
+impl AttentionScratch {
+    pub fn new(handle: &Handle) -> Self {
+        Self {
+            handle: handle.clone(),
+            queries: handle.buffer(),
+            span_results: handle.buffer(),
+            arrivals: handle.buffer(),
+        }
+    }
+
+    /// A head that is too large for F16 is reported at `overflow`.
+    pub fn attend(
+        &mut self,
+        heads: &Heads<Cuda>,
+        sequences: &[(Chunk<Cuda>, &KvCache)],
+        overflow: Address,
+        projected: &Buffer<f32>,
+        out: &mut Buffer<f32>,
+    ) -> Result<()> {
+        let rows = batch_rows(sequences);
+        let spec = heads.spec;
+        let counts = [spec.heads, spec.kv_heads, spec.kv_heads];
+        let shared = abi::Attention {
+            projected: projected.span(0, rows * spec.projected()),
+            out: out.reserve(rows * spec.heads * spec.head_size)?,
+            biases: heads.biases.map_or([0; 3], |biases| {
+                std::array::from_fn(|kind| biases[kind].span(0, counts[kind] * spec.head_size))
+            }),
+            norms: heads
+                .norms
+                .map_or([0; 2], |norms| norms.each_ref().map(|norm| norm.span(0, spec.head_size))),
+            overflow,
+            layer: heads.layer as u32,
+            heads: spec.heads as u32,
+            kv_heads: spec.kv_heads as u32,
+            head_size: spec.head_size as u32,
+            stride: stride(spec) as u32,
+            rope_width: spec.rope.width as u32,
+            adjacent: (spec.rope.pairing == Pairing::Adjacent).into(),
+            gated: spec.gated.into(),
+            epsilon: heads.epsilon,
+            padding: 0,
+        };
+        let mut singles = Vec::new();
+        for (chunk, cache) in sequences {
+            let cache = cache.argument(heads, chunk);
+            match chunk.rows.len() {
+                1 => singles.push(cache),
+                tokens => self.attend_many(spec, shared, cache, tokens)?,
+            }
+        }
+        let accesses = Accesses::new(
+            floats(shared.projected, rows * spec.projected()),
+            floats(shared.out, rows * spec.heads * spec.head_size),
+        );
+        for caches in singles.chunks(MOST_SEQUENCES) {
+            let accesses = Accesses { posts: caches.len() == rows, ..accesses.clone() };
+            let step = self.attend_one(spec, shared, caches)?;
+            self.handle.launch(step.with_accesses(accesses));
+        }
+        Ok(())
+    }
+
+    fn attend_one(
+        &mut self,
+        spec: &Spec,
+        shared: abi::Attention,
+        caches: &[abi::Cache],
+    ) -> Result<Step> {
+        let queries_per_kv_head = spec.heads / spec.kv_heads;
+        let sets_per_kv_head = queries_per_kv_head.div_ceil(QUERIES);
+        let sets = spec.kv_heads * sets_per_kv_head;
+        let all_sets = sets * caches.len();
+        let most_spans = (self.handle.card().processors / all_sets).max(1);
+        let row_bytes = stride(spec) * size_of::<u16>();
+        let stage_rows = ROUND.min(1 << (STAGE_BYTES / row_bytes).ilog2());
+        let result_bytes = all_sets * most_spans * WORKERS * SPAN_RESULT_BYTES;
+        let mut argument = abi::AttendOne {
+            shared,
+            results: self.span_results.reserve(result_bytes)?,
+            arrivals: self.arrivals.reserve(all_sets)?,
+            sets: sets.into(),
+            sets_per_kv_head: sets_per_kv_head.into(),
+            queries_per_kv_head: queries_per_kv_head as u32,
+            stage_rows: stage_rows as u32,
+            most_spans: most_spans as u32,
+            ..Default::default()
+        };
+        let mut widest = 1;
+        for (&cache, place) in caches.iter().zip(&mut argument.caches) {
+            let seen = cache.window.min(cache.position + 1) as usize;
+            let length = if seen * row_bytes <= WHOLE_BYTES {
+                seen
+            } else {
+                seen.div_ceil(most_spans).next_multiple_of(16).max(2 * stage_rows)
+            };
+            let spans = seen.div_ceil(length);
+            *place = abi::Cache { span_length: length as u32, spans: spans as u32, ..cache };
+            widest = widest.max(spans);
+        }
+        let step = Step::new(Kind::AttendOne, [sets * widest, caches.len()], &argument)
+            .with_scratch(ATTENTION_SCRATCH_BYTES)
+            .with_cache(STAGE_BYTES)
+            .with_unused((MOST_SEQUENCES - caches.len()) * size_of::<abi::Cache>());
+        Ok(step)
+    }
+
+    fn attend_many(
+        &mut self,
+        spec: &Spec,
+        shared: abi::Attention,
+        cache: abi::Cache,
+        tokens: usize,
+    ) -> Result<()> {
+        let [store, attend] = kernels(spec)?;
+        let queries = self.queries.reserve(tokens * spec.heads * stride(spec))?;
+        let argument =
+            abi::AttendMany { shared, cache, queries, tokens: tokens as u32, padding: 0 };
+        let all_heads = spec.heads + 2 * spec.kv_heads;
+        self.handle.launch(Launch::new(store, [tokens, all_heads.div_ceil(4), 1], 128, &argument));
+        self.handle.launch(Launch::new(
+            attend,
+            [spec.heads, tokens.div_ceil(64), 1],
+            128,
+            &argument,
+        ));
+        Ok(())
+    }
+}

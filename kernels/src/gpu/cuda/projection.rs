@@ -1,0 +1,109 @@
+//! A projection: a norm, rounding, the product with a matrix, and what becomes of the result.
+
+use tritpack_ternary::{Activations, Result};
+
+use super::abi::{self, WORKERS};
+use super::matrix::{Kind, Matrix};
+use super::product::{Product, Projector, Routes, output};
+use super::step::{self, Step};
+use super::{Buffer, Cuda};
+use crate::gpu::{Branch, Finish, Input};
+
+impl Projector {
+    pub fn project(
+        &mut self,
+        branches: &[Branch<Cuda>],
+        input: Input<Cuda>,
+        finish: Finish,
+        out: &mut Buffer<f32>,
+    ) -> Result<()> {
+        let tokens = input.rows;
+        let width = branches.iter().map(|branch| branch.matrix.outputs).sum();
+        match (branches, finish) {
+            ([only], _) => {
+                self.side_by_side(branches, input, only.matrix.output(finish, out, tokens)?)
+            }
+            ([gate, _], Finish::Gate(_)) => {
+                let products = output(Finish::Store(1.0), &mut self.ungated, tokens, width)?;
+                self.side_by_side(branches, input, products)?;
+                let out = output(finish, out, tokens, gate.matrix.outputs)?;
+                let grid = [tokens, gate.matrix.outputs.div_ceil(WORKERS)];
+                let argument = abi::Gating { products: products.values, out };
+                self.handle.launch(Step::new(step::Kind::GateRows, grid, &argument));
+                Ok(())
+            }
+            _ => self.side_by_side(branches, input, output(finish, out, tokens, width)?),
+        }
+    }
+
+    fn side_by_side(
+        &mut self,
+        branches: &[Branch<Cuda>],
+        input: Input<Cuda>,
+        out: abi::Output,
+    ) -> Result<()> {
+        let tokens = input.rows;
+        // A delta-net's small dense matrix comes last, and so gets to run beside a transform.
+        for (index, &branch) in branches.iter().enumerate().rev() {
+            let earlier: usize = branches[..index].iter().map(|own| own.matrix.outputs).sum();
+            let out = abi::Output {
+                values: out.values + (earlier * size_of::<f32>()) as abi::Address,
+                width: branch.matrix.outputs as u32,
+                ..out
+            };
+            let input = self.input(branch, input, 1)?;
+            let product = Product { input, out, tokens, jobs: tokens, routes: Routes::default() };
+            self.multiply(branch.matrix, &product)?;
+            let uses_scratch =
+                branch.transform.is_some() || matches!(branch.matrix.kind, Kind::Ternary(_));
+            if index > 0 && !uses_scratch {
+                self.handle.let_next_overlap();
+            }
+        }
+        Ok(())
+    }
+
+    /// The input of a branch's matrix, once its transform has been queued.
+    pub(super) fn input(
+        &mut self,
+        branch: Branch<Cuda>,
+        input: Input<Cuda>,
+        jobs_per_row: usize,
+    ) -> Result<abi::Input> {
+        let Input { values, first_row, rows, norm } = input;
+        let columns = branch.matrix.columns;
+        let input = abi::Input {
+            values: values.span(first_row * columns, rows * columns),
+            norm: norm.map_or(0, |norm| norm.weights.span(0, columns)),
+            columns: columns as u32,
+            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+            per_token: (self.activations == Activations::Token).into(),
+            jobs_per_row: jobs_per_row.into(),
+            padding: 0,
+        };
+        branch.transform.map_or(Ok(input), |transform| self.transform(input, rows, transform))
+    }
+
+    pub(super) fn multiply(&mut self, matrix: &Matrix, product: &Product) -> Result<()> {
+        match &matrix.kind {
+            Kind::Ternary(matrix) => matrix.multiply(self, product),
+            Kind::Dense(matrix) => matrix.multiply(self, product),
+        }
+    }
+}
+
+impl Matrix {
+    pub(super) fn output(
+        &self,
+        finish: Finish,
+        out: &mut Buffer<f32>,
+        jobs: usize,
+    ) -> Result<abi::Output> {
+        assert_eq!(
+            self.gated,
+            matches!(finish, Finish::Gate(_)),
+            "a gate needs its interleaved rows"
+        );
+        output(finish, out, jobs, self.outputs)
+    }
+}

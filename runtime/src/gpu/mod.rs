@@ -1,0 +1,160 @@
+//! The steps on a GPU of any kind. Token ids go in, and the likeliest tokens or the wanted logits
+//! come back. Everything between stays on the device.
+
+mod constants;
+mod per_layer;
+mod weights;
+mod workspace;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tritpack_kernels::gpu::Gpu;
+use tritpack_ternary::{Architecture, Layer, Model, Progress, Result};
+
+use self::constants::Constants;
+use self::per_layer::PerLayer;
+use self::weights::GpuLoader;
+use self::workspace::Workspace;
+use crate::backend::{Backend, Footprint, Tally};
+use crate::batch::{Batch, State};
+use crate::settings::Settings;
+use crate::shard::Shard;
+use crate::steps::{Program, Step};
+use crate::trace::{Output, Rounding};
+
+pub(crate) struct GpuBackend<G: Gpu> {
+    architecture: Architecture,
+    /// A head that is tied to the embedding may share its matrix with it.
+    steps: Vec<Step<G::Buffer, Arc<G::Matrix>>>,
+    batch_size: usize,
+    footprint: Footprint,
+    rounding: Rounding,
+    space: Workspace<G>,
+}
+
+impl<G: Gpu> GpuBackend<G> {
+    pub fn load(
+        model: &Model,
+        program: &Program,
+        settings: &Settings,
+        progress: &Progress,
+    ) -> Result<Self> {
+        // The device and the model's sizes are checked before any weight is read.
+        let gpu = G::open(model.activations)?;
+        let architecture = model.architecture()?.clone();
+        G::check_shapes(&architecture)?;
+        let shard = Shard::survey(model, &settings.ranks, progress)?;
+        let layout = settings.layout.map_or_else(|| gpu.faster_layout(shard.counts()), Ok)?;
+        let loader =
+            GpuLoader { gpu: &gpu, shard: &shard, layout, progress, tally: Tally::default() };
+        gpu.require("the model", loader.least_bytes())?;
+
+        let steps =
+            program.steps.iter().map(|step| step.load(&loader)).collect::<Result<Vec<_>>>()?;
+        let (embedding, embedding_bytes) = loader.embedding(&steps)?;
+        let mut footprint = loader.tally.footprint(G::NAME, layout);
+        footprint.adapter = gpu.adapter();
+        footprint.weight_bytes += embedding_bytes;
+        let rounding = loader.rounding(program, model.activations);
+        let batch_size = batch_size(&gpu, &architecture, program, &steps);
+        let constants = Constants::load(&gpu, model, program, embedding)?;
+        let space = Workspace::new(gpu, constants, architecture.width)?;
+        Ok(Self { architecture, steps, batch_size, footprint, rounding, space })
+    }
+}
+
+fn batch_size<G: Gpu>(
+    gpu: &G,
+    architecture: &Architecture,
+    program: &Program,
+    steps: &[Step<G::Buffer, Arc<G::Matrix>>],
+) -> usize {
+    let outputs = program.steps.iter().flat_map(|step| step.outputs(architecture));
+    let widest = outputs.map(|(_, width)| width).fold(1, usize::max);
+    let matrices = steps.iter().flat_map(|step| {
+        let visits = match step {
+            Step::Experts(mixture) => mixture.spec.routing.used,
+            _ => 1,
+        };
+        step.matrices().into_iter().map(move |matrix| (&**matrix, visits))
+    });
+    gpu.batch_size(widest, &matrices.collect::<Vec<_>>())
+}
+
+impl<G: Gpu> Backend for GpuBackend<G> {
+    fn footprint(&self) -> &Footprint {
+        &self.footprint
+    }
+
+    fn rounding(&self) -> &Rounding {
+        &self.rounding
+    }
+
+    fn overlaps_steps(&self) -> bool {
+        true
+    }
+
+    fn batch_size(&self) -> usize {
+        self.batch_size
+    }
+
+    fn new_caches(&self, capacity: usize) -> Result<State> {
+        let gpu = &self.space.gpu;
+        let sizes = self.architecture.attentions().map(|spec| G::cache_bytes(spec, capacity));
+        let bytes = sizes.fold(0, u64::saturating_add);
+        gpu.require(format_args!("the KV cache for {capacity} tokens"), bytes)?;
+        let specs = self.architecture.layers.iter().map(Layer::attention);
+        Ok(State::new(PerLayer::new(specs, |spec| gpu.new_cache(spec, capacity))?, bytes))
+    }
+
+    fn copy_caches(&self, from: &State, to: &mut State, tokens: usize) -> Result<()> {
+        self.space.gpu.copy_caches(PerLayer::pairs(from, to), tokens)
+    }
+
+    fn new_recurrent(&self) -> Result<State> {
+        let gpu = &self.space.gpu;
+        let specs = self.architecture.layers.iter().map(Layer::delta_net);
+        let bytes = specs.clone().flatten().map(G::state_bytes).sum();
+        gpu.require("the recurrent state", bytes)?;
+        Ok(State::new(PerLayer::new(specs, |spec| gpu.new_state(spec))?, bytes))
+    }
+
+    fn copy_recurrent(&self, from: &State, to: &mut State) -> Result<()> {
+        self.space.gpu.copy_states(PerLayer::pairs(from, to))
+    }
+
+    fn run(&mut self, steps: Range<usize>, batch: &mut Batch) -> Result<()> {
+        // The device takes the first fifth of the steps while the host describes the rest, which
+        // for BitNet 2B4T on an H100 under CUDA takes the host as long as a seventh takes the card.
+        let head_start = self.steps.len() / 5;
+        let space = &mut self.space;
+        for index in steps {
+            if index == head_start {
+                space.gpu.start()?;
+            }
+            match &self.steps[index] {
+                Step::Embed { .. } => space.begin(batch)?,
+                Step::Project(projection) => space.project(projection, batch)?,
+                Step::Attend(attend) => space.attend(attend, batch)?,
+                Step::Recur(recur) => space.recur(recur, batch)?,
+                // The head alone is worth sparing, and it picks its own rows.
+                Step::Narrow => {}
+                Step::Experts(mixture) => space.mix_experts(mixture)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, _step: usize, output: Output, width: usize) -> Result<Vec<f32>> {
+        self.space.read(output, width)
+    }
+
+    fn logits(&mut self, batch: &Batch) -> Result<&[f32]> {
+        self.space.logits(batch.wanted_rows().count(), self.architecture.vocabulary)
+    }
+
+    fn likeliest(&mut self, batch: &Batch) -> Result<Vec<u32>> {
+        self.space.likeliest(batch.wanted_rows().count(), self.architecture.vocabulary)
+    }
+}

@@ -1,0 +1,94 @@
+//! Puts a model's weights on the device. Matrices that take the same input are packed as one.
+
+use std::sync::Arc;
+
+use tritpack_kernels::ComputeLayout;
+use tritpack_kernels::gpu::{EmbeddingSource, Gpu, Stack};
+use tritpack_ternary::{Activations, Axis, Progress, Result, Slot, TensorId};
+
+use crate::backend::Tally;
+use crate::shard::Shard;
+use crate::steps::{Loader, Matrices, Program, Step};
+use crate::trace::Rounding;
+
+pub(super) struct GpuLoader<'a, G> {
+    pub gpu: &'a G,
+    /// There is one rank, so this has all of every tensor.
+    pub shard: &'a Shard<'a>,
+    pub layout: ComputeLayout,
+    pub progress: &'a Progress,
+    pub tally: Tally,
+}
+
+impl<G: Gpu> GpuLoader<'_, G> {
+    fn layout_of(&self, id: TensorId) -> ComputeLayout {
+        G::VOCABULARY_LAYOUT.filter(|_| id.slot.rows() == Axis::Vocabulary).unwrap_or(self.layout)
+    }
+
+    /// The least memory that the weights can take: their codes, without scales or padding.
+    pub fn least_bytes(&self) -> u64 {
+        let bytes = |id: TensorId| {
+            let tensor = self.shard.tensor(id);
+            let weights = tensor.shape.weights();
+            match (tensor.encoding(), self.layout_of(id)) {
+                (Some(encoding), _) => encoding.bytes(weights as usize) as u64,
+                // An embedding that is not the head has not been surveyed.
+                (None, ComputeLayout::Bitcos) if id.slot != Slot::Embedding => {
+                    let survey = self.shard.part(id).survey.as_ref();
+                    (weights + survey.map_or(0, |survey| survey.counts.non_zero())) / 8
+                }
+                (None, _) => weights / 4,
+            }
+        };
+        self.shard.architecture.tensors().into_iter().map(bytes).sum()
+    }
+
+    /// The embedding that the first of `steps` looks tokens up in, and the memory that it adds.
+    pub fn embedding(
+        &self,
+        steps: &[Step<G::Buffer, Arc<G::Matrix>>],
+    ) -> Result<(G::Embedding, u64)> {
+        let &[Step::Embed { factor, is_rotated }, .., Step::Project(ref head)] = steps else {
+            unreachable!("a program runs from the embedding to the head")
+        };
+        let architecture = self.shard.architecture;
+        let source = EmbeddingSource {
+            tensor: self.shard.tensor(TensorId::outer(Slot::Embedding)),
+            tied_head: architecture.tied.then_some(&head.branches[0].matrices),
+            rotation: architecture.hadamard.as_ref().filter(|_| is_rotated),
+            factor,
+        };
+        self.gpu.load_embedding(source, self.progress)
+    }
+
+    /// Matrices that are packed together take int8 activations if all of them are ternary.
+    pub fn rounding(&self, program: &Program, activations: Activations) -> Rounding {
+        let tensor = |id: TensorId| self.shard.tensor(id);
+        let packed = program.steps.iter().flat_map(Step::matrices).map(Matrices::ids);
+        let ternary = packed.filter(|ids| ids.iter().all(|&id| tensor(id).is_ternary())).flatten();
+        let groups = ternary.map(|&id| (id, activations.group(tensor(id).shape.columns())));
+        let queries_in_f16 = G::QUERIES_IN_F16;
+        Rounding { int8_groups: groups.collect(), cache_in_f16: true, queries_in_f16 }
+    }
+}
+
+impl<G: Gpu> Loader for GpuLoader<'_, G> {
+    type Vector = G::Buffer;
+    type Matrices = Arc<G::Matrix>;
+
+    fn vector(&self, id: TensorId) -> Result<G::Buffer> {
+        let values = self.shard.vector(id)?;
+        self.tally.add(self.shard.architecture, id, size_of_val(&values[..]) as u64);
+        self.gpu.upload(&values)
+    }
+
+    fn matrices(&self, matrices: &Matrices) -> Result<Arc<G::Matrix>> {
+        let first = matrices.ids()[0];
+        let parts = matrices.ids().iter().map(|&id| self.shard.part(id));
+        let tensors: Vec<_> = parts.map(|part| (part.tensor, part.survey.as_ref())).collect();
+        let stack = Stack { tensors: &tensors, is_gated: matches!(matrices, Matrices::Gated(_)) };
+        let matrix = self.gpu.load_matrix(stack, self.layout_of(first), self.progress)?;
+        self.tally.add(self.shard.architecture, first, G::matrix_bytes(&matrix));
+        Ok(Arc::new(matrix))
+    }
+}
