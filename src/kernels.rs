@@ -14,7 +14,7 @@
 
 use std::sync::OnceLock;
 
-use tritpack_kernels::gpu::cuda::{self, Card, Handle};
+use tritpack_kernels::gpu::cuda::{self, Handle, find_card};
 use tritpack_kernels::{Kernel, Matrix, exact};
 use tritpack_ternary::{Activations, Band, Encoding, Extent, Float, Shape, Tensor};
 
@@ -27,7 +27,7 @@ const CUDA: &str = "cuda";
 
 /// The names of the kernels that this machine runs: the CPU's, slowest first, then `cuda`.
 pub fn names() -> Vec<&'static str> {
-    Kernel::detected().into_iter().map(Kernel::name).chain(Card::find().map(|_| CUDA)).collect()
+    Kernel::detected().into_iter().map(Kernel::name).chain(find_card().map(|_| CUDA)).collect()
 }
 
 /// The shape of `count` values in rows of `columns`.

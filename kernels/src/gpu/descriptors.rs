@@ -1,11 +1,10 @@
 //! What the steps of a pass work on. Each descriptor borrows the memory of a device `G`.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use tritpack_ternary::{self as ternary, Attention, Hadamard, Nonlinearity, Tensor};
+use tritpack_ternary::{self as ternary, Attention, Nonlinearity, Tensor};
 
-use super::Gpu;
+use super::{Gpu, LayerState, Mirrored};
 
 /// An RMS norm.
 pub struct Norm<'a, G: Gpu> {
@@ -18,7 +17,7 @@ pub struct Norm<'a, G: Gpu> {
 /// A signed Hadamard rotation.
 pub struct Rotation<'a, G: Gpu> {
     /// One for each column.
-    pub signs: &'a G::Buffer,
+    pub signs: &'a Mirrored<G>,
     /// The columns that are rotated together.
     pub block: usize,
 }
@@ -91,23 +90,24 @@ pub enum Finish {
     Gate(Nonlinearity),
 }
 
-/// What a device makes its embedding from.
-pub struct EmbeddingSource<'a, G: Gpu> {
+/// The table that tokens are looked up in.
+pub struct Embedding<'a, G: Gpu> {
     /// A row for each token.
     pub tensor: &'a Tensor,
-    /// The head, if it has the same weights.
-    pub tied_head: Option<&'a Arc<G::Matrix>>,
+    /// The same in the two-bit layout, for a device that [embeds](Gpu::EMBEDS).
+    pub matrix: Option<&'a G::Matrix>,
     /// The rotation that is undone on each row, if any.
-    pub rotation: Option<&'a Hadamard>,
+    pub rotation: Option<Rotation<'a, G>>,
     /// What a row is multiplied by.
     pub factor: f32,
 }
 
-/// Rope rotates pair `i` of a head at position `p` by `p * frequencies[i]`.
-pub struct RopeTable<V> {
-    pub(super) frequencies: V,
+/// How rope treats each pair of a head.
+pub struct RopeTable<G: Gpu> {
+    /// Pair `i` at position `p` is rotated by `p * frequencies[i]`.
+    pub frequencies: Mirrored<G>,
     /// What each pair is also multiplied by.
-    pub(super) magnitude: f32,
+    pub magnitude: f32,
 }
 
 /// The tokens of a batch that continue one sequence.
@@ -117,7 +117,7 @@ pub struct Chunk<'a, G: Gpu> {
     /// How many tokens the sequence has had before them.
     pub position: usize,
     /// The model's ropes, with the factors that this sequence uses.
-    pub ropes: &'a [G::Rope],
+    pub ropes: &'a [RopeTable<G>],
 }
 
 #[cfg(feature = "wgpu")]
@@ -132,9 +132,21 @@ impl<G: Gpu> Chunk<'_, G> {
     }
 }
 
-/// The rows of the batch that these sequences make up.
-pub(super) fn batch_rows<G: Gpu, T>(sequences: &[(Chunk<G>, T)]) -> usize {
-    sequences.last().map_or(0, |(chunk, _)| chunk.rows.end)
+/// What attention or a delta-net reads and writes.
+pub struct MixerIo<'a, G: Gpu> {
+    /// Each sequence's tokens, and its state in this layer.
+    pub sequences: &'a [(Chunk<'a, G>, &'a LayerState<G>)],
+    /// What the layer's projections gave.
+    pub projected: &'a G::Buffer,
+    /// The heads' outputs.
+    pub out: &'a mut G::Buffer,
+}
+
+impl<G: Gpu> MixerIo<'_, G> {
+    /// The rows of the batch.
+    pub(super) fn rows(&self) -> usize {
+        self.sequences.last().map_or(0, |(chunk, _)| chunk.rows.end)
+    }
 }
 
 /// The attention heads of one layer.
@@ -185,8 +197,12 @@ pub struct Experts<'a, G: Gpu> {
     pub factor: f32,
 }
 
-/// Where a mixture of experts leaves its intermediate results.
-pub struct ExpertOutputs<'a, G: Gpu> {
+/// What a mixture of experts reads and writes.
+pub struct ExpertIo<'a, G: Gpu> {
+    /// The rows of the batch.
+    pub tokens: usize,
+    /// The experts' input, which their outputs are added to.
+    pub residual: &'a mut G::Buffer,
     /// The router's score for each token and expert.
     pub scores: &'a mut G::Buffer,
     /// The experts that each token visits, as the bits of integers.

@@ -8,7 +8,8 @@ use tritpack_ternary::{
 };
 
 use super::{
-    Branch, Chunk, DeltaNet, EmbeddingSource, ExpertOutputs, Experts, Finish, Heads, Input, Stack,
+    Branch, Chunk, DeltaNet, Embedding, ExpertIo, Experts, Finish, Heads, Input, MixerIo, Stack,
+    StateShape,
 };
 use crate::ComputeLayout;
 
@@ -21,21 +22,14 @@ pub trait Gpu: Sized + Send + 'static {
     type Buffer: Send;
     /// Weights in a compute layout.
     type Matrix: Send + Sync;
-    /// The table that tokens are looked up in.
-    type Embedding: Send;
-    /// A rope's frequencies, wherever the device wants them.
-    type Rope: Send;
-    /// The keys and values of one sequence in one layer, in F16.
-    type KvCache: Send;
-    /// What the delta-net of one layer remembers of one sequence.
-    type DeltaState: Send;
 
     /// The name that `--device` takes.
     const NAME: &str;
     /// Whether attention rounds its queries and weights to F16.
     const QUERIES_IN_F16: bool;
-    /// The layout that the embedding and the head must have, if any.
-    const VOCABULARY_LAYOUT: Option<ComputeLayout>;
+    /// Whether it looks tokens up itself. The embedding and the head must then be two-bit, since
+    /// BITCOS's rows have no address.
+    const EMBEDS: bool;
 
     /// Says what is missing, or gives any warning, without the cost of opening the device.
     fn check() -> Result<Option<Warning>>;
@@ -49,8 +43,10 @@ pub trait Gpu: Sized + Send + 'static {
     /// Refuses a model whose sizes there is no kernel for.
     fn check_shapes(architecture: &Architecture) -> Result<()>;
 
-    /// Refuses `what` before any time is spent on it, if it is known not to fit.
-    fn require(&self, what: impl Display, bytes: u64) -> Result<()>;
+    /// Refuses something that does not fit, on a device that knows how much memory is free.
+    fn require(&self, _what: impl Display, _bytes: u64) -> Result<()> {
+        Ok(())
+    }
 
     /// The layout in which one token passes these trits faster.
     fn faster_layout(&self, counts: Counts) -> Result<ComputeLayout>;
@@ -73,40 +69,11 @@ pub trait Gpu: Sized + Send + 'static {
     /// The memory that a matrix takes, over all experts.
     fn matrix_bytes(matrix: &Self::Matrix) -> u64;
 
-    /// The embedding, and the device memory that it adds.
-    fn load_embedding(
-        &self,
-        source: EmbeddingSource<Self>,
-        progress: &Progress,
-    ) -> Result<(Self::Embedding, u64)>;
+    /// The size of a KV cache for `tokens`, in F16. That of fewer tokens is a start of it.
+    fn cache_shape(spec: &Attention, tokens: usize) -> StateShape;
 
-    /// See [`RopeTable`](super::RopeTable).
-    fn load_rope(&self, frequencies: &[f32], magnitude: f32) -> Result<Self::Rope>;
-
-    /// The memory that a cache for `capacity` tokens takes.
-    fn cache_bytes(spec: &Attention, capacity: usize) -> u64;
-
-    /// An empty cache for `capacity` tokens.
-    fn new_cache(&self, spec: &Attention, capacity: usize) -> Result<Self::KvCache>;
-
-    /// Copies `tokens` positions from the first cache of each pair to the second.
-    fn copy_caches<'a>(
-        &self,
-        pairs: impl Iterator<Item = (&'a Self::KvCache, &'a mut Self::KvCache)>,
-        tokens: usize,
-    ) -> Result<()>;
-
-    /// The memory that a delta-net's state takes.
-    fn state_bytes(spec: &ternary::DeltaNet) -> u64;
-
-    /// Room for a delta-net's state.
-    fn new_state(&self, spec: &ternary::DeltaNet) -> Result<Self::DeltaState>;
-
-    /// Copies the first state of each pair to the second.
-    fn copy_states<'a>(
-        &self,
-        pairs: impl Iterator<Item = (&'a Self::DeltaState, &'a mut Self::DeltaState)>,
-    ) -> Result<()>;
+    /// The size of a delta-net's state.
+    fn state_shape(spec: &ternary::DeltaNet) -> StateShape;
 
     /// Begins a pass over `tokens`, which `chunks` divide among sequences, and writes their rows of
     /// the embedding to `out`.
@@ -114,7 +81,7 @@ pub trait Gpu: Sized + Send + 'static {
         &mut self,
         tokens: &[u32],
         chunks: &[Chunk<Self>],
-        embedding: &Self::Embedding,
+        embedding: Embedding<Self>,
         out: &mut Self::Buffer,
     ) -> Result<()>;
 
@@ -128,39 +95,35 @@ pub trait Gpu: Sized + Send + 'static {
         out: &mut Self::Buffer,
     ) -> Result<()>;
 
-    /// Extends the cache of each sequence by its rows of `projected`, and attends from those.
-    fn attend(
-        &mut self,
-        heads: &Heads<Self>,
-        sequences: &[(Chunk<Self>, &Self::KvCache)],
-        projected: &Self::Buffer,
-        out: &mut Self::Buffer,
+    /// Extends the cache of each sequence by its tokens, and attends from those.
+    fn attend(&mut self, heads: &Heads<Self>, io: MixerIo<Self>) -> Result<()>;
+
+    /// Takes each sequence's tokens through a delta-net.
+    fn recur(&mut self, net: &DeltaNet<Self>, io: MixerIo<Self>) -> Result<()>;
+
+    /// Routes each token, and adds its experts' outputs to the residual stream.
+    fn mix_experts(&mut self, experts: &Experts<Self>, io: ExpertIo<Self>) -> Result<()>;
+
+    /// Makes room for `words`. A buffer that has to grow for that is then all zeros.
+    fn reserve(buffer: &mut Self::Buffer, words: usize) -> Result<()>;
+
+    /// Copies some `words` of one buffer to another, from word `first` on.
+    fn copy(
+        from: &Self::Buffer,
+        words: Range<usize>,
+        to: &mut Self::Buffer,
+        first: usize,
     ) -> Result<()>;
 
-    /// Takes each sequence's rows of `projected` through a delta-net.
-    fn recur(
-        &mut self,
-        net: &DeltaNet<Self>,
-        sequences: &[(Chunk<Self>, &Self::DeltaState)],
-        projected: &Self::Buffer,
-        out: &mut Self::Buffer,
-    ) -> Result<()>;
-
-    /// Routes each of the first `tokens` rows of `residual`, and adds its experts' outputs to it.
-    fn mix_experts(
-        &mut self,
-        experts: &Experts<Self>,
-        tokens: usize,
-        residual: &mut Self::Buffer,
-        outputs: ExpertOutputs<Self>,
-    ) -> Result<()>;
-
-    /// Puts some `ranges` of `values` side by side in `out`.
-    fn gather(values: &Self::Buffer, ranges: &[Range<usize>], out: &mut Self::Buffer)
-    -> Result<()>;
+    /// Follows the copies that are made outside a pass, for a device that must wait for them.
+    fn end_copies(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Has a device that holds its work back until a read begin on the steps so far.
-    fn start(&self) -> Result<()>;
+    fn start(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Waits for the pass, and fills `out` from the start of `buffer`. It is an error if the pass
     /// met a value that it could not compute with.

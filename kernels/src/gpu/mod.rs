@@ -11,13 +11,15 @@ pub mod wgpu;
 
 mod descriptors;
 mod device;
+mod memory;
 mod stack;
 
 pub use descriptors::{
-    Branch, Chunk, DeltaNet, EmbeddingSource, ExpertOutputs, Experts, Finish, Heads, Input, Norm,
+    Branch, Chunk, DeltaNet, Embedding, ExpertIo, Experts, Finish, Heads, Input, MixerIo, Norm,
     RopeTable, Rotation, Transform,
 };
 pub use device::Gpu;
+pub use memory::{LayerState, Mirrored, StateShape};
 pub use stack::{Stack, SurveyedTensor};
 use tritpack_ternary::{Code, Error};
 

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use tritpack_kernels::ComputeLayout;
 use tritpack_kernels::exact::{plain, unit_tensor};
 use tritpack_kernels::gpu::Gpu;
-use tritpack_kernels::gpu::cuda::{Card, Cuda, Handle, Unpacking, exact};
+use tritpack_kernels::gpu::cuda::{Card, Cuda, Handle, Unpacking, exact, find_card};
 use tritpack_ternary::Activations;
 
 use crate::products::{self, assert_exact, plain_products, whole_operands};
@@ -22,7 +22,7 @@ impl Device for Handle {
 }
 
 fn open_as(change: impl FnOnce(Card) -> Card) -> Handle {
-    Handle::open_card(change(Card::find().unwrap())).unwrap()
+    Handle::open_card(change(find_card().unwrap())).unwrap()
 }
 
 fn open() -> Handle {

@@ -138,7 +138,7 @@ pub fn every_type(device: &impl Device, rows: usize) {
     let mut gpu = device.with(Activations::Token);
     for tensor in &tensors {
         let columns = tensor.shape.columns();
-        let found = embed(&mut gpu, tensor, None, &Vec::from_iter(0..83));
+        let found = embed(&mut gpu, tensor, None, &Vec::from_iter(0..83), &[]);
         assert_close(&found, &tensor.values().unwrap()[..found.len()], 1e-6, tensor.encoding());
         let matrix = load(&gpu, &[tensor], false, ComputeLayout::TwoBit);
         for tokens in [1, 6].into_iter().filter(|_| !tensor.is_ternary()) {

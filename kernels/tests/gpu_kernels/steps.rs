@@ -2,18 +2,21 @@
 
 use fastrand::Rng;
 use tritpack_kernels::ComputeLayout;
-use tritpack_kernels::gpu::{Branch, Chunk, ExpertOutputs, Experts, Gpu, Heads, Norm};
+use tritpack_kernels::gpu::{
+    Branch, Chunk, ExpertIo, Experts, Gpu, Heads, LayerState, Mirrored, MixerIo, Norm, RopeTable,
+    Rotation,
+};
 use tritpack_ternary::{
-    Activations, Attention, Hadamard, Nonlinearity, Pairing, Result, Rope, RopeScaling, Tensor,
+    Activations, Attention, Nonlinearity, Pairing, Result, Rope, RopeScaling, Tensor,
 };
 
 use crate::support::{
-    Device, EPSILON, LAYOUTS, assert_close, dense, dot, download, embed, embedding, floats, load,
-    normed, ternary, times,
+    Device, EPSILON, LAYOUTS, assert_close, dense, dot, download, embed, floats, load, normed,
+    ternary, times,
 };
 
 /// Against a plain causal softmax. Each case is the size of a head, and the window.
-pub fn attention(device: &impl Device, cases: &[(usize, Option<usize>)]) {
+pub fn attention<D: Device>(device: &D, cases: &[(usize, Option<usize>)]) {
     const TOKENS: usize = 700;
     let mut random = Rng::with_seed(4);
     for &(size, window) in cases {
@@ -86,17 +89,18 @@ pub fn attention(device: &impl Device, cases: &[(usize, Option<usize>)]) {
             norms: Some(&norms),
             epsilon: EPSILON,
         };
-        let ropes = [gpu.load_rope(&frequencies, 1.5).unwrap()];
-        let cache = gpu.new_cache(&spec, TOKENS).unwrap();
-        let embedding = embedding(&gpu, &dense(&[1, 1], &[0.0]), None);
+        let ropes =
+            [RopeTable { frequencies: Mirrored::new(&gpu, &frequencies).unwrap(), magnitude: 1.5 }];
+        let cache = LayerState::new(&gpu, D::Gpu::cache_shape(&spec, TOKENS)).unwrap();
         let mut out = gpu.upload(&[]).unwrap();
         for tokens in
             [0..1, 1..2, 2..72, 72..73, 73..417, 417..418, 418..697, 697..698, 698..699, 699..700]
         {
             let chunk = || Chunk { rows: 0..tokens.len(), position: tokens.start, ropes: &ropes };
-            gpu.begin(&vec![0; tokens.len()], &[chunk()], &embedding, &mut out).unwrap();
+            embed(&mut gpu, &dense(&[1, 1], &[0.0]), None, &vec![0; tokens.len()], &[chunk()]);
             let input = gpu.upload(&projected[tokens.start * width..tokens.end * width]).unwrap();
-            gpu.attend(&heads, &[(chunk(), &cache)], &input, &mut out).unwrap();
+            let sequences = &[(chunk(), &cache)];
+            gpu.attend(&heads, MixerIo { sequences, projected: &input, out: &mut out }).unwrap();
             let found = download(&gpu, &out, tokens.len() * queries * size);
             // The plain sums are slow, so of many tokens only some are checked, from the last on.
             for (token, found) in tokens.zip(found.chunks(queries * size)).rev().step_by(13) {
@@ -152,9 +156,7 @@ impl<G: Gpu> Mixture<G> {
         let mut residual = gpu.upload(values)?;
         gpu.mix_experts(
             &experts,
-            tokens,
-            &mut residual,
-            ExpertOutputs { scores, choices, hidden },
+            ExpertIo { tokens, residual: &mut residual, scores, choices, hidden },
         )?;
         Ok(download(gpu, &residual, values.len()))
     }
@@ -214,12 +216,8 @@ pub fn rotated_embedding(device: &impl Device) {
         let columns = 3 * block;
         let signs: Vec<f32> = floats(&mut random, columns).into_iter().map(f32::signum).collect();
         let rows = floats(&mut random, 2 * columns);
-        let hadamard = Hadamard {
-            block,
-            signs: [(columns, signs.clone())].into(),
-            matrices: Default::default(),
-        };
-        let found = embed(&mut gpu, &dense(&[2, columns], &rows), Some(&hadamard), &[0, 1]);
+        let rotation = Rotation { signs: &Mirrored::new(&gpu, &signs).unwrap(), block };
+        let found = embed(&mut gpu, &dense(&[2, columns], &rows), Some(rotation), &[0, 1], &[]);
         let expected = |place: usize| {
             let inputs = rows[place / block * block..][..block].iter().enumerate();
             let is_negated = |j: usize| (j & (place % block)).count_ones() % 2 == 1;
@@ -238,7 +236,7 @@ pub fn likeliest(device: &impl Device) {
     let mut logits = vec![-3.0; 5000];
     let mut find_after = |token: usize, logit: f32| {
         logits[token] = logit;
-        embed(&mut gpu, &dense(&[1, 1], &[0.0]), None, &[0]);
+        embed(&mut gpu, &dense(&[1, 1], &[0.0]), None, &[0], &[]);
         let on_device = gpu.upload(&logits).unwrap();
         gpu.likeliest(&on_device, 1, logits.len())
     };

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use tritpack_kernels::ComputeLayout;
-use tritpack_kernels::gpu::{Branch, EmbeddingSource, Finish, Gpu, Input, Norm, Stack};
-use tritpack_ternary::{Activations, Band, Hadamard, Progress, Shape, Survey, Tensor};
+use tritpack_kernels::gpu::{Branch, Chunk, Embedding, Finish, Gpu, Input, Norm, Rotation, Stack};
+use tritpack_ternary::{Activations, Band, Progress, Shape, Survey, Tensor};
 
 pub const LAYOUTS: [ComputeLayout; 2] = [ComputeLayout::TwoBit, ComputeLayout::Bitcos];
 pub const GROUPINGS: [Activations; 2] = [Activations::Token, Activations::Group128];
@@ -74,21 +74,18 @@ pub fn load<G: Gpu>(
     gpu.load_matrix(Stack { tensors: &tensors, is_gated }, layout, &progress).unwrap()
 }
 
-pub fn embedding<G: Gpu>(gpu: &G, tensor: &Tensor, rotation: Option<&Hadamard>) -> G::Embedding {
-    let source = EmbeddingSource { tensor, tied_head: None, rotation, factor: 1.0 };
-    gpu.load_embedding(source, &Progress::default()).unwrap().0
-}
-
 /// Begins a pass, and gives the rows of `tensor` for `tokens`.
 pub fn embed<G: Gpu>(
     gpu: &mut G,
     tensor: &Tensor,
-    rotation: Option<&Hadamard>,
+    rotation: Option<Rotation<G>>,
     tokens: &[u32],
+    chunks: &[Chunk<G>],
 ) -> Vec<f32> {
     let mut out = gpu.upload(&[]).unwrap();
-    let embedding = embedding(gpu, tensor, rotation);
-    gpu.begin(tokens, &[], &embedding, &mut out).unwrap();
+    let matrix = G::EMBEDS.then(|| load(gpu, &[tensor], false, ComputeLayout::TwoBit));
+    let embedding = Embedding { tensor, matrix: matrix.as_ref(), rotation, factor: 1.0 };
+    gpu.begin(tokens, chunks, embedding, &mut out).unwrap();
     download(gpu, &out, tokens.len() * tensor.shape.columns())
 }
 

@@ -3,7 +3,7 @@
 use tritpack_kernels::ComputeLayout;
 use tritpack_kernels::exact::unit_tensor;
 use tritpack_kernels::gpu::wgpu::{Adapter, Handle, Limits, Wgpu};
-use tritpack_kernels::gpu::{Branch, Finish, Gpu, Input, Norm, Rotation, Transform};
+use tritpack_kernels::gpu::{Branch, Finish, Gpu, Input, Mirrored, Norm, Rotation, Transform};
 use tritpack_ternary::Activations;
 
 use crate::support::{Device, EPSILON, Product, dense, embed, load};
@@ -120,7 +120,7 @@ fn every_kernel_that_reads_an_input_reports_a_value_that_a_norm_cannot_take() {
         [unit_tensor(&[0; COLUMNS], COLUMNS).unwrap(), dense(&[1, COLUMNS], &[0.0; COLUMNS])];
     let [ternary, floats] =
         zeros.each_ref().map(|own| load(&gpu, &[own], false, ComputeLayout::TwoBit));
-    let ones = gpu.upload(&[1.0; COLUMNS]).unwrap();
+    let ones = Mirrored::new(&gpu, &[1.0; COLUMNS]).unwrap();
     let transform = Some(Transform::Rotation(Rotation { signs: &ones, block: 128 }));
     let branches =
         [Branch::plain(&ternary), Branch::plain(&floats), Branch { transform, matrix: &ternary }];
@@ -128,12 +128,12 @@ fn every_kernel_that_reads_an_input_reports_a_value_that_a_norm_cannot_take() {
     for (branch, tokens) in branches.into_iter().flat_map(|branch| [(branch, 1), (branch, 9)]) {
         for value in [f32::NAN, f32::NEG_INFINITY, 1e20, 1e15] {
             // A new pass forgets the last one's faults.
-            embed(&mut gpu, &zeros[1], None, &[0]);
+            embed(&mut gpu, &zeros[1], None, &[0], &[]);
             let mut values = vec![1.0; tokens * COLUMNS];
             values[tokens * COLUMNS - 247] = value;
             let values = gpu.upload(&values).unwrap();
             let input =
-                Input::new(&values, tokens, Some(Norm { weights: &ones, epsilon: EPSILON }));
+                Input::new(&values, tokens, Some(Norm { weights: &ones.device, epsilon: EPSILON }));
             gpu.project(&[branch], input, Finish::Store(1.0), &mut out).unwrap();
             let code = gpu.read(&out, &mut [0.0]).err().map(|error| error.code());
             assert_eq!(code, (value != 1e15).then_some("non_finite"), "{value}, {tokens}");

@@ -3,21 +3,23 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tritpack_kernels::gpu::{self, Chunk, Gpu, Norm, Rotation};
-use tritpack_ternary::{Model, Result, Transform};
+use tritpack_kernels::gpu::{self, Chunk, Embedding, Gpu, Mirrored, Norm, RopeTable, Rotation};
+use tritpack_ternary::{Model, Result, Slot, Tensor, TensorId, Transform};
 
 use crate::batch::Entry;
-use crate::rope::{ByRope, RopeClass};
+use crate::rope::{ByRope, Frequencies, RopeClass};
+use crate::shard::Shard;
 use crate::steps::{Branch, Program};
 
 pub(super) struct Constants<G: Gpu> {
-    pub embedding: G::Embedding,
+    embedding: Tensor,
+    embedding_matrix: Option<Arc<G::Matrix>>,
     /// What the layers' norms add to the mean square.
     pub epsilon: f32,
     /// The program's ropes, for each [`RopeClass`].
-    ropes: [Vec<G::Rope>; 2],
+    ropes: [Vec<RopeTable<G>>; 2],
     /// For each length of a row, the signs and the block of its Hadamard rotation.
-    rotations: HashMap<usize, (G::Buffer, usize)>,
+    rotations: HashMap<usize, (Mirrored<G>, usize)>,
 }
 
 impl<G: Gpu> Constants<G> {
@@ -25,22 +27,47 @@ impl<G: Gpu> Constants<G> {
         gpu: &G,
         model: &Model,
         program: &Program,
-        embedding: G::Embedding,
+        shard: &Shard,
+        embedding_matrix: Option<Arc<G::Matrix>>,
     ) -> Result<Self> {
-        let architecture = model.architecture()?;
+        let architecture = shard.architecture;
         let frequencies = ByRope::load(model, &program.ropes, Ok)?;
-        let ropes_of = |class| {
-            let ropes = (0..frequencies.count()).map(|rope| frequencies.get(rope, class));
-            ropes.map(|own| gpu.load_rope(&own.of_pairs, own.magnitude)).collect::<Result<_>>()
+        let table = |rope, class| {
+            let Frequencies { of_pairs, magnitude } = frequencies.get(rope, class);
+            Ok(RopeTable { frequencies: Mirrored::new(gpu, of_pairs)?, magnitude: *magnitude })
         };
+        let ropes_of =
+            |class| (0..frequencies.count()).map(|rope| table(rope, class)).collect::<Result<_>>();
         let ropes = [ropes_of(RopeClass::Short)?, ropes_of(RopeClass::Long)?];
         let mut rotations = HashMap::new();
         if let Some(hadamard) = &architecture.hadamard {
             for (&columns, signs) in &hadamard.signs {
-                rotations.insert(columns, (gpu.upload(signs)?, hadamard.block));
+                rotations.insert(columns, (Mirrored::new(gpu, signs)?, hadamard.block));
             }
         }
-        Ok(Self { embedding, epsilon: architecture.norm_epsilon, ropes, rotations })
+        let embedding = shard.tensor(TensorId::outer(Slot::Embedding)).clone();
+        Ok(Self {
+            embedding,
+            embedding_matrix,
+            epsilon: architecture.norm_epsilon,
+            ropes,
+            rotations,
+        })
+    }
+
+    fn rotation(&self, columns: usize) -> Rotation<'_, G> {
+        let (signs, block) = &self.rotations[&columns];
+        Rotation { signs, block: *block }
+    }
+
+    pub fn embedding(&self, factor: f32, is_rotated: bool) -> Embedding<'_, G> {
+        let rotation = is_rotated.then(|| self.rotation(self.embedding.shape.columns()));
+        Embedding {
+            tensor: &self.embedding,
+            matrix: self.embedding_matrix.as_deref(),
+            rotation,
+            factor,
+        }
     }
 
     /// One sequence's tokens, as the device takes them.
@@ -64,10 +91,7 @@ impl<G: Gpu> Constants<G> {
             &Transform::Norm { ref weights, epsilon } => {
                 gpu::Transform::Norm(Norm { weights, epsilon })
             }
-            Transform::Hadamard => {
-                let (signs, block) = &self.rotations[&columns];
-                gpu::Transform::Rotation(Rotation { signs, block: *block })
-            }
+            Transform::Hadamard => gpu::Transform::Rotation(self.rotation(columns)),
         });
         gpu::Branch { transform, matrix: &*branch.matrices }
     }

@@ -2,7 +2,7 @@
 //! come back. Everything between stays on the device.
 
 mod constants;
-mod per_layer;
+mod states;
 mod weights;
 mod workspace;
 
@@ -10,10 +10,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tritpack_kernels::gpu::Gpu;
-use tritpack_ternary::{Architecture, Layer, Model, Progress, Result};
+use tritpack_ternary::{Architecture, Model, Progress, Result};
 
 use self::constants::Constants;
-use self::per_layer::PerLayer;
+use self::states::{cache_shapes, recurrent_shapes};
 use self::weights::GpuLoader;
 use self::workspace::Workspace;
 use crate::backend::{Backend, Footprint, Tally};
@@ -52,13 +52,20 @@ impl<G: Gpu> GpuBackend<G> {
 
         let steps =
             program.steps.iter().map(|step| step.load(&loader)).collect::<Result<Vec<_>>>()?;
-        let (embedding, embedding_bytes) = loader.embedding(&steps)?;
         let mut footprint = loader.tally.footprint(G::NAME, layout);
         footprint.adapter = gpu.adapter();
-        footprint.weight_bytes += embedding_bytes;
+        let embedding = match steps.last() {
+            _ if !G::EMBEDS => None,
+            Some(Step::Project(head)) if architecture.tied => {
+                Some(head.branches[0].matrices.clone())
+            }
+            _ => Some(
+                loader.embedding().inspect(|own| footprint.weight_bytes += G::matrix_bytes(own))?,
+            ),
+        };
         let rounding = loader.rounding(program, model.activations);
         let batch_size = batch_size(&gpu, &architecture, program, &steps);
-        let constants = Constants::load(&gpu, model, program, embedding)?;
+        let constants = Constants::load(&gpu, model, program, &shard, embedding)?;
         let space = Workspace::new(gpu, constants, architecture.width)?;
         Ok(Self { architecture, steps, batch_size, footprint, rounding, space })
     }
@@ -100,28 +107,21 @@ impl<G: Gpu> Backend for GpuBackend<G> {
     }
 
     fn new_caches(&self, capacity: usize) -> Result<State> {
-        let gpu = &self.space.gpu;
-        let sizes = self.architecture.attentions().map(|spec| G::cache_bytes(spec, capacity));
-        let bytes = sizes.fold(0, u64::saturating_add);
-        gpu.require(format_args!("the KV cache for {capacity} tokens"), bytes)?;
-        let specs = self.architecture.layers.iter().map(Layer::attention);
-        Ok(State::new(PerLayer::new(specs, |spec| gpu.new_cache(spec, capacity))?, bytes))
+        let shapes = cache_shapes::<G>(&self.architecture, capacity);
+        states::new(&self.space.gpu, format_args!("the KV cache for {capacity} tokens"), shapes)
     }
 
     fn copy_caches(&self, from: &State, to: &mut State, tokens: usize) -> Result<()> {
-        self.space.gpu.copy_caches(PerLayer::pairs(from, to), tokens)
+        states::copy(&self.space.gpu, from, to, cache_shapes::<G>(&self.architecture, tokens))
     }
 
     fn new_recurrent(&self) -> Result<State> {
-        let gpu = &self.space.gpu;
-        let specs = self.architecture.layers.iter().map(Layer::delta_net);
-        let bytes = specs.clone().flatten().map(G::state_bytes).sum();
-        gpu.require("the recurrent state", bytes)?;
-        Ok(State::new(PerLayer::new(specs, |spec| gpu.new_state(spec))?, bytes))
+        let shapes = recurrent_shapes::<G>(&self.architecture);
+        states::new(&self.space.gpu, "the recurrent state", shapes)
     }
 
     fn copy_recurrent(&self, from: &State, to: &mut State) -> Result<()> {
-        self.space.gpu.copy_states(PerLayer::pairs(from, to))
+        states::copy(&self.space.gpu, from, to, recurrent_shapes::<G>(&self.architecture))
     }
 
     fn run(&mut self, steps: Range<usize>, batch: &mut Batch) -> Result<()> {
@@ -134,7 +134,7 @@ impl<G: Gpu> Backend for GpuBackend<G> {
                 space.gpu.start()?;
             }
             match &self.steps[index] {
-                Step::Embed { .. } => space.begin(batch)?,
+                &Step::Embed { factor, is_rotated } => space.begin(factor, is_rotated, batch)?,
                 Step::Project(projection) => space.project(projection, batch)?,
                 Step::Attend(attend) => space.attend(attend, batch)?,
                 Step::Recur(recur) => space.recur(recur, batch)?,

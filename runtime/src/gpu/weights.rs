@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use tritpack_kernels::ComputeLayout;
-use tritpack_kernels::gpu::{EmbeddingSource, Gpu, Stack};
-use tritpack_ternary::{Activations, Axis, Progress, Result, Slot, TensorId};
+use tritpack_kernels::gpu::{Gpu, Stack};
+use tritpack_ternary::{Activations, Axis, Progress, Result, Slot, Survey, TensorId};
 
 use crate::backend::Tally;
 use crate::shard::Shard;
@@ -22,7 +22,8 @@ pub(super) struct GpuLoader<'a, G> {
 
 impl<G: Gpu> GpuLoader<'_, G> {
     fn layout_of(&self, id: TensorId) -> ComputeLayout {
-        G::VOCABULARY_LAYOUT.filter(|_| id.slot.rows() == Axis::Vocabulary).unwrap_or(self.layout)
+        let is_looked_up = G::EMBEDS && id.slot.rows() == Axis::Vocabulary;
+        if is_looked_up { ComputeLayout::TwoBit } else { self.layout }
     }
 
     /// The least memory that the weights can take: their codes, without scales or padding.
@@ -43,22 +44,13 @@ impl<G: Gpu> GpuLoader<'_, G> {
         self.shard.architecture.tensors().into_iter().map(bytes).sum()
     }
 
-    /// The embedding that the first of `steps` looks tokens up in, and the memory that it adds.
-    pub fn embedding(
-        &self,
-        steps: &[Step<G::Buffer, Arc<G::Matrix>>],
-    ) -> Result<(G::Embedding, u64)> {
-        let &[Step::Embed { factor, is_rotated }, .., Step::Project(ref head)] = steps else {
-            unreachable!("a program runs from the embedding to the head")
-        };
-        let architecture = self.shard.architecture;
-        let source = EmbeddingSource {
-            tensor: self.shard.tensor(TensorId::outer(Slot::Embedding)),
-            tied_head: architecture.tied.then_some(&head.branches[0].matrices),
-            rotation: architecture.hadamard.as_ref().filter(|_| is_rotated),
-            factor,
-        };
-        self.gpu.load_embedding(source, self.progress)
+    /// Loads an embedding that is not also the head, and so is in no step.
+    pub fn embedding(&self) -> Result<Arc<G::Matrix>> {
+        let id = TensorId::outer(Slot::Embedding);
+        let tensor = self.shard.tensor(id);
+        let survey = tensor.is_ternary().then(|| Survey::of(tensor, self.progress)).transpose()?;
+        let stack = Stack { tensors: &[(tensor, survey.as_ref())], is_gated: false };
+        self.gpu.load_matrix(stack, self.layout_of(id), self.progress).map(Arc::new)
     }
 
     /// Matrices that are packed together take int8 activations if all of them are ternary.

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tritpack_kernels::gpu::{self, DeltaNet, ExpertOutputs, Experts, Gpu, Heads, Input};
+use tritpack_kernels::gpu::{self, DeltaNet, ExpertIo, Experts, Gpu, Heads, Input, MixerIo};
 use tritpack_ternary::Result;
 
 use super::constants::Constants;
-use super::per_layer::PerLayer;
+use super::states::of_layer;
 use crate::batch::Batch;
 use crate::steps::{Attend, Buffer, Finish, Mixture, Projection, Recur};
 use crate::trace::Output;
@@ -57,11 +57,12 @@ impl<G: Gpu> Workspace<G> {
         })
     }
 
-    pub fn begin(&mut self, batch: &Batch) -> Result<()> {
+    pub fn begin(&mut self, factor: f32, is_rotated: bool, batch: &Batch) -> Result<()> {
         self.tokens = batch.tokens.len();
         let chunks: Vec<_> =
             batch.entries.iter().map(|entry| self.constants.chunk(entry)).collect();
-        self.gpu.begin(&batch.tokens, &chunks, &self.constants.embedding, &mut self.residual)
+        let embedding = self.constants.embedding(factor, is_rotated);
+        self.gpu.begin(&batch.tokens, &chunks, embedding, &mut self.residual)
     }
 
     pub fn project(
@@ -85,10 +86,13 @@ impl<G: Gpu> Workspace<G> {
                     (residual, gpu::Finish::Store(by), logits)
                 }
                 several => {
-                    let values =
-                        several.iter().map(|own| own.start * self.width..own.end * self.width);
-                    G::gather(residual, &values.collect::<Vec<_>>(), wanted)?;
-                    rows = 0..batch.wanted_rows().count();
+                    rows = 0..0;
+                    G::reserve(wanted, batch.wanted_rows().count() * self.width)?;
+                    for range in several {
+                        let words = range.start * self.width..range.end * self.width;
+                        G::copy(residual, words, wanted, rows.end * self.width)?;
+                        rows.end += range.len();
+                    }
                     (wanted, gpu::Finish::Store(by), logits)
                 }
             },
@@ -110,9 +114,11 @@ impl<G: Gpu> Workspace<G> {
             epsilon: self.constants.epsilon,
         };
         let sequences = batch.entries.iter().map(|entry| {
-            (self.constants.chunk(entry), PerLayer::of(&entry.sequence.caches, step.layer))
+            (self.constants.chunk(entry), of_layer(&entry.sequence.caches, step.layer))
         });
-        self.gpu.attend(&heads, &sequences.collect::<Vec<_>>(), &self.projected, &mut self.mixed)
+        let sequences = &sequences.collect::<Vec<_>>();
+        self.gpu
+            .attend(&heads, MixerIo { sequences, projected: &self.projected, out: &mut self.mixed })
     }
 
     pub fn recur(&mut self, step: &Recur<G::Buffer>, batch: &Batch) -> Result<()> {
@@ -124,9 +130,11 @@ impl<G: Gpu> Workspace<G> {
             decay_factors: &step.decay_factors,
         };
         let sequences = batch.entries.iter().map(|entry| {
-            (self.constants.chunk(entry), PerLayer::of(&entry.sequence.recurrent, step.layer))
+            (self.constants.chunk(entry), of_layer(&entry.sequence.recurrent, step.layer))
         });
-        self.gpu.recur(&net, &sequences.collect::<Vec<_>>(), &self.projected, &mut self.mixed)
+        let sequences = &sequences.collect::<Vec<_>>();
+        self.gpu
+            .recur(&net, MixerIo { sequences, projected: &self.projected, out: &mut self.mixed })
     }
 
     pub fn mix_experts(&mut self, step: &Mixture<G::Buffer, Arc<G::Matrix>>) -> Result<()> {
@@ -140,7 +148,10 @@ impl<G: Gpu> Workspace<G> {
             gate: step.spec.nonlinearity,
             factor: step.factor,
         };
-        gpu.mix_experts(&experts, self.tokens, residual, ExpertOutputs { scores, choices, hidden })
+        gpu.mix_experts(
+            &experts,
+            ExpertIo { tokens: self.tokens, residual, scores, choices, hidden },
+        )
     }
 
     /// An output of the step that has just run.

@@ -9,8 +9,7 @@ use super::abi::{
 use super::mailbox::{Accesses, floats};
 use super::step::{Kind, Step};
 use super::{Buffer, Cuda, Handle};
-use crate::gpu::descriptors::batch_rows;
-use crate::gpu::{Chunk, Heads, unsupported_shape};
+use crate::gpu::{Chunk, Heads, LayerState, MixerIo, StateShape, unsupported_shape};
 
 /// The head sizes that a prompt's kernels are compiled for, each with its kernels for storing and
 /// for attending. A smaller head is padded in registers.
@@ -46,58 +45,33 @@ const STAGE_BYTES: usize = 16 << 10;
 /// their values then about fit the ring, and merging spans would cost more than it saves.
 const WHOLE_BYTES: usize = 6 * STAGE_BYTES;
 
-/// The keys of one sequence in one layer, and behind them its values.
-pub struct KvCache {
-    halves: Buffer<u16>,
-    spec: Spec,
-    capacity: usize,
+/// The keys have a plane for each head, and so have the values.
+pub(super) fn cache_shape(spec: &Spec, tokens: usize) -> StateShape {
+    StateShape { planes: spec.kv_heads, plane_words: [tokens.saturating_mul(stride(spec) / 2); 2] }
 }
 
-impl KvCache {
-    /// The number of halves that the keys take, and the values too.
-    fn plane(spec: &Spec, capacity: usize) -> usize {
-        spec.kv_heads.saturating_mul(capacity).saturating_mul(stride(spec))
-    }
-
-    /// The memory that a cache for `capacity` tokens takes.
-    pub fn bytes(spec: &Spec, capacity: usize) -> u64 {
-        (Self::plane(spec, capacity) as u64).saturating_mul(2 * size_of::<u16>() as u64)
-    }
-
-    /// An empty cache for `capacity` tokens.
-    pub fn new(handle: &Handle, spec: &Spec, capacity: usize) -> Result<Self> {
-        let mut halves = handle.buffer();
-        halves.reserve(Self::plane(spec, capacity).saturating_mul(2))?;
-        Ok(Self { halves, spec: *spec, capacity })
-    }
-
-    /// Takes the first `tokens` positions from another cache of the same layer.
-    pub fn copy_from(&mut self, other: &Self, tokens: usize) -> Result<()> {
-        let stride = stride(&self.spec);
-        (0..2 * self.spec.kv_heads).try_for_each(|head| {
-            let first = head * other.capacity * stride;
-            let source = first..first + tokens * stride;
-            self.halves.copy_from(head * self.capacity * stride, &other.halves, source)
-        })
-    }
-
-    fn argument(&self, heads: &Heads<Cuda>, chunk: &Chunk<Cuda>) -> abi::Cache {
-        let Self { halves, spec, capacity } = self;
-        let Chunk { rows, position, ropes } = chunk;
-        let rope = &ropes[heads.rope];
-        assert!(position + rows.len() <= *capacity, "the cache is full");
-        let plane = Self::plane(spec, *capacity);
-        abi::Cache {
-            keys: halves.span(0, plane),
-            values: halves.span(plane, plane),
-            frequencies: rope.frequencies.span(0, spec.rope.width / 2),
-            position: *position as u32,
-            first_row: rows.start as u32,
-            capacity: *capacity as u32,
-            window: spec.window.map_or(*capacity, |size| size.min(*capacity)) as u32,
-            magnitude: rope.magnitude,
-            ..Default::default()
-        }
+fn cache_argument(
+    heads: &Heads<Cuda>,
+    chunk: &Chunk<Cuda>,
+    cache: &LayerState<Cuda>,
+) -> abi::Cache {
+    let spec = heads.spec;
+    let rope = &chunk.ropes[heads.rope];
+    let plane_words = cache.shape.plane_words[0];
+    let capacity = plane_words * 2 / stride(spec);
+    assert!(chunk.position + chunk.rows.len() <= capacity, "the cache is full");
+    let [keys, values] =
+        cache.buffers.each_ref().map(|own| own.span(0, spec.kv_heads * plane_words));
+    abi::Cache {
+        keys,
+        values,
+        frequencies: rope.frequencies.device.span(0, spec.rope.width / 2),
+        position: chunk.position as u32,
+        first_row: chunk.rows.start as u32,
+        capacity: capacity as u32,
+        window: spec.window.map_or(capacity, |size| size.min(capacity)) as u32,
+        magnitude: rope.magnitude,
+        ..Default::default()
     }
 }
 
@@ -123,12 +97,11 @@ impl AttentionScratch {
     pub fn attend(
         &mut self,
         heads: &Heads<Cuda>,
-        sequences: &[(Chunk<Cuda>, &KvCache)],
+        io: MixerIo<Cuda>,
         overflow: Address,
-        projected: &Buffer<f32>,
-        out: &mut Buffer<f32>,
     ) -> Result<()> {
-        let rows = batch_rows(sequences);
+        let rows = io.rows();
+        let MixerIo { sequences, projected, out } = io;
         let spec = heads.spec;
         let counts = [spec.heads, spec.kv_heads, spec.kv_heads];
         let shared = abi::Attention {
@@ -154,7 +127,7 @@ impl AttentionScratch {
         };
         let mut singles = Vec::new();
         for (chunk, cache) in sequences {
-            let cache = cache.argument(heads, chunk);
+            let cache = cache_argument(heads, chunk, cache);
             match chunk.rows.len() {
                 1 => singles.push(cache),
                 tokens => self.attend_many(spec, shared, cache, tokens)?,

@@ -1,8 +1,6 @@
 //! The tokens of a pass: their embeddings at its start, and the likeliest next one at its end.
 
-use std::sync::Arc;
-
-use tritpack_ternary::{Progress, Result, Survey};
+use tritpack_ternary::Result;
 
 use super::abi::{self, Address, Launch};
 use super::matrix::Kind;
@@ -10,57 +8,28 @@ use super::product::output;
 use super::{Buffer, Cuda, Handle, Matrix, transform};
 use crate::ComputeLayout;
 use crate::faults::{cache_overflow, check_finite};
-use crate::gpu::{EmbeddingSource, Finish, Rotation, Stack};
+use crate::gpu::{Embedding, Finish};
 
 /// The words begin with what the kernels report: an overflow, and then two for each token's
 /// likeliest successor. The tokens follow.
 const OVERFLOW: usize = 0;
 const BEST_KEYS: usize = 2;
 
-/// The embedding on the device. A ternary one is two-bit, since BITCOS's rows have no address.
-pub struct Embedding {
-    matrix: Arc<Matrix>,
-    factor: f32,
-    /// The signs and the block of the rotation that is undone.
-    rotation: Option<(Buffer<f32>, usize)>,
-}
-
-impl Embedding {
-    pub(super) fn load(
-        handle: &Handle,
-        source: EmbeddingSource<Cuda>,
-        progress: &Progress,
-    ) -> Result<(Self, u64)> {
-        let EmbeddingSource { tensor, tied_head, rotation, factor } = source;
-        let (matrix, bytes) = match tied_head {
-            Some(head) => (head.clone(), 0),
-            None => {
-                let survey =
-                    tensor.is_ternary().then(|| Survey::of(tensor, progress)).transpose()?;
-                let stack = Stack { tensors: &[(tensor, survey.as_ref())], is_gated: false };
-                let matrix = Matrix::load(handle, stack, ComputeLayout::TwoBit, progress)?;
-                let bytes = matrix.bytes();
-                (Arc::new(matrix), bytes)
-            }
-        };
-        let rotation = rotation.map(|hadamard| {
-            handle.upload(&hadamard.signs[&matrix.columns]).map(|signs| (signs, hadamard.block))
-        });
-        Ok((Self { rotation: rotation.transpose()?, matrix, factor }, bytes))
-    }
-
-    fn look_up(&self, tokens: Address, count: usize, out: abi::Output) -> Launch {
-        match &self.matrix.kind {
-            Kind::Dense(dense) => {
-                let argument = abi::EmbedDense { w: dense.abi, out, tokens };
-                Launch::new("embed_dense", [count, 1, 1], 256, &argument)
-            }
-            Kind::Ternary(ternary) => {
-                assert_eq!(ternary.layout, ComputeLayout::TwoBit, "BITCOS rows have no address");
-                let argument = abi::EmbedTernary { w: ternary.abi, out, tokens };
-                let grid = [count, self.matrix.columns.div_ceil(256), 1];
-                Launch::new("embed_ternary", grid, 256, &argument)
-            }
+fn look_up(embedding: &Matrix, tokens: Address, count: usize, out: abi::Output) -> Launch {
+    match &embedding.kind {
+        Kind::Dense(dense) => {
+            let argument = abi::EmbedDense { w: dense.abi, out, tokens };
+            Launch::new("embed_dense", [count, 1, 1], 256, &argument)
+        }
+        Kind::Ternary(ternary) => {
+            assert_eq!(ternary.layout, ComputeLayout::TwoBit, "BITCOS rows have no address");
+            let argument = abi::EmbedTernary { w: ternary.abi, out, tokens };
+            Launch::new(
+                "embed_ternary",
+                [count, embedding.columns.div_ceil(256), 1],
+                256,
+                &argument,
+            )
         }
     }
 }
@@ -85,10 +54,11 @@ impl Batch {
     pub fn begin(
         &mut self,
         tokens: &[u32],
-        embedding: &Embedding,
+        embedding: Embedding<Cuda>,
         out: &mut Buffer<f32>,
     ) -> Result<()> {
-        let Matrix { columns, outputs: vocabulary, .. } = *embedding.matrix;
+        let matrix = embedding.matrix.expect("CUDA embeds");
+        let Matrix { columns, outputs: vocabulary, .. } = *matrix;
         assert!(tokens.iter().all(|&token| (token as usize) < vocabulary), "a token has no row");
         self.tokens = tokens.len();
         let mut words = vec![0; self.tokens_at()];
@@ -96,9 +66,8 @@ impl Batch {
         self.words.write(&words)?;
         let rows = output(Finish::Store(embedding.factor), out, self.tokens, columns)?;
         let tokens = self.words.span(self.tokens_at(), self.tokens);
-        self.handle.launch(embedding.look_up(tokens, self.tokens, rows));
-        if let Some(&(ref signs, block)) = embedding.rotation.as_ref() {
-            let rotation = Rotation { signs, block };
+        self.handle.launch(look_up(matrix, tokens, self.tokens, rows));
+        if let Some(rotation) = embedding.rotation {
             self.handle.launch(transform::unrotate(rotation, rows.values, self.tokens, columns));
         }
         Ok(())

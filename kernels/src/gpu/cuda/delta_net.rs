@@ -5,33 +5,15 @@ use tritpack_ternary::{DeltaNet as Spec, HeadOrder, Result};
 use super::abi::{self, DELTA_SIZE, DELTA_STATE, MOST_SEQUENCES, MOST_TAPS, WORKER_WARPS};
 use super::mailbox::{Accesses, floats};
 use super::step::{Kind, Step};
-use super::{Buffer, Cuda, Handle};
-use crate::gpu::descriptors::batch_rows;
-use crate::gpu::{Chunk, DeltaNet, unsupported_shape};
+use super::{Cuda, Handle};
+use crate::gpu::{Chunk, DeltaNet, LayerState, MixerIo, StateShape, unsupported_shape};
 
 /// Each warp prepares a token: its query, key and value, and four factors.
 const SCRATCH_BYTES: usize = WORKER_WARPS * (3 * DELTA_SIZE + 4) * size_of::<f32>();
 
-/// What the heads of one layer remember of one sequence.
-pub struct DeltaState(Buffer<f32>);
-
-impl DeltaState {
-    /// The memory that a state takes.
-    pub fn bytes(spec: &Spec) -> u64 {
-        (spec.value_heads * DELTA_STATE * size_of::<f32>()) as u64
-    }
-
-    /// Room for a state.
-    pub fn new(handle: &Handle, spec: &Spec) -> Result<Self> {
-        let mut values = handle.buffer();
-        values.reserve(spec.value_heads * DELTA_STATE)?;
-        Ok(Self(values))
-    }
-
-    /// Takes another state of the same layer.
-    pub fn copy_from(&mut self, other: &Self) -> Result<()> {
-        self.0.copy_from(0, &other.0, 0..other.0.bytes() as usize / size_of::<f32>())
-    }
+/// The first buffer has all of it, head by head.
+pub(super) fn state_shape(spec: &Spec) -> StateShape {
+    StateShape { planes: 1, plane_words: [spec.value_heads * DELTA_STATE, 0] }
 }
 
 /// Refuses heads that the kernel has no room for.
@@ -46,15 +28,10 @@ pub(super) fn check(spec: &Spec) -> Result<()> {
     Err(unsupported_shape(message))
 }
 
-pub(super) fn recur(
-    handle: &Handle,
-    net: &DeltaNet<Cuda>,
-    sequences: &[(Chunk<Cuda>, &DeltaState)],
-    projected: &Buffer<f32>,
-    out: &mut Buffer<f32>,
-) -> Result<()> {
+pub(super) fn recur(handle: &Handle, net: &DeltaNet<Cuda>, io: MixerIo<Cuda>) -> Result<()> {
     let spec = net.spec;
-    let rows = batch_rows(sequences);
+    let rows = io.rows();
+    let MixerIo { sequences, projected, out } = io;
     assert_eq!(spec.order, HeadOrder::Tiled, "the model is in a GGUF's order");
     let mut argument = abi::DeltaNet {
         projected: projected.span(0, rows * spec.projected()),
@@ -74,8 +51,8 @@ pub(super) fn recur(
         padding: 0,
         sequences: Default::default(),
     };
-    let describe = |(chunk, state): &(Chunk<Cuda>, &DeltaState)| abi::DeltaSequence {
-        state: state.0.span(0, spec.value_heads * DELTA_STATE),
+    let describe = |(chunk, state): &(Chunk<Cuda>, &LayerState<Cuda>)| abi::DeltaSequence {
+        state: state.buffers[0].span(0, spec.value_heads * DELTA_STATE),
         is_empty: (chunk.position == 0).into(),
         first_row: chunk.rows.start as u32,
         tokens: chunk.rows.len() as u32,

@@ -7,16 +7,15 @@ use tritpack_ternary::{
     self as ternary, Activations, Architecture, Attention, Counts, Layer, Progress, Result, Warning,
 };
 
-use super::attention::{self, AttentionScratch, KvCache};
-use super::batch::{Batch, Embedding};
-use super::delta_net::{self, DeltaState};
+use super::attention::{self, AttentionScratch};
+use super::batch::Batch;
 use super::experts::ExpertScratch;
 use super::product::Projector;
-use super::{Buffer, Card, Handle, Matrix, transform};
+use super::{Buffer, Handle, Matrix, delta_net, find_card, transform};
 use crate::ComputeLayout;
 use crate::gpu::{
-    Branch, Chunk, DeltaNet, EmbeddingSource, ExpertOutputs, Experts, Finish, Gpu, Heads, Input,
-    RopeTable, Stack,
+    Branch, Chunk, DeltaNet, Embedding, ExpertIo, Experts, Finish, Gpu, Heads, Input, MixerIo,
+    Stack, StateShape,
 };
 
 /// Enough tokens for a 2B model's narrowest product to fill a large card. It bounds the workspace.
@@ -47,18 +46,13 @@ impl Cuda {
 impl Gpu for Cuda {
     type Buffer = Buffer<f32>;
     type Matrix = Matrix;
-    type Embedding = Embedding;
-    type Rope = RopeTable<Buffer<f32>>;
-    type KvCache = KvCache;
-    type DeltaState = DeltaState;
 
     const NAME: &str = "cuda";
     const QUERIES_IN_F16: bool = true;
-    // The embedding's rows are looked up, which BITCOS does not allow.
-    const VOCABULARY_LAYOUT: Option<ComputeLayout> = Some(ComputeLayout::TwoBit);
+    const EMBEDS: bool = true;
 
     fn check() -> Result<Option<Warning>> {
-        Card::find().map(|_| None)
+        find_card().map(|_| None)
     }
 
     fn open(activations: Activations) -> Result<Self> {
@@ -105,54 +99,19 @@ impl Gpu for Cuda {
         matrix.bytes()
     }
 
-    fn load_embedding(
-        &self,
-        source: EmbeddingSource<Self>,
-        progress: &Progress,
-    ) -> Result<(Embedding, u64)> {
-        Embedding::load(&self.handle, source, progress)
+    fn cache_shape(spec: &Attention, tokens: usize) -> StateShape {
+        attention::cache_shape(spec, tokens)
     }
 
-    fn load_rope(&self, frequencies: &[f32], magnitude: f32) -> Result<Self::Rope> {
-        Ok(RopeTable { frequencies: self.upload(frequencies)?, magnitude })
-    }
-
-    fn cache_bytes(spec: &Attention, capacity: usize) -> u64 {
-        KvCache::bytes(spec, capacity)
-    }
-
-    fn new_cache(&self, spec: &Attention, capacity: usize) -> Result<KvCache> {
-        KvCache::new(&self.handle, spec, capacity)
-    }
-
-    fn copy_caches<'a>(
-        &self,
-        mut pairs: impl Iterator<Item = (&'a KvCache, &'a mut KvCache)>,
-        tokens: usize,
-    ) -> Result<()> {
-        pairs.try_for_each(|(from, to)| to.copy_from(from, tokens))
-    }
-
-    fn state_bytes(spec: &ternary::DeltaNet) -> u64 {
-        DeltaState::bytes(spec)
-    }
-
-    fn new_state(&self, spec: &ternary::DeltaNet) -> Result<DeltaState> {
-        DeltaState::new(&self.handle, spec)
-    }
-
-    fn copy_states<'a>(
-        &self,
-        mut pairs: impl Iterator<Item = (&'a DeltaState, &'a mut DeltaState)>,
-    ) -> Result<()> {
-        pairs.try_for_each(|(from, to)| to.copy_from(from))
+    fn state_shape(spec: &ternary::DeltaNet) -> StateShape {
+        delta_net::state_shape(spec)
     }
 
     fn begin(
         &mut self,
         tokens: &[u32],
         _: &[Chunk<Self>],
-        embedding: &Embedding,
+        embedding: Embedding<Self>,
         out: &mut Buffer<f32>,
     ) -> Result<()> {
         self.batch.begin(tokens, embedding, out)
@@ -168,38 +127,29 @@ impl Gpu for Cuda {
         self.projector.project(branches, input, finish, out)
     }
 
-    fn attend(
-        &mut self,
-        heads: &Heads<Self>,
-        sequences: &[(Chunk<Self>, &KvCache)],
-        projected: &Buffer<f32>,
-        out: &mut Buffer<f32>,
-    ) -> Result<()> {
-        self.attention.attend(heads, sequences, self.batch.overflow(), projected, out)
+    fn attend(&mut self, heads: &Heads<Self>, io: MixerIo<Self>) -> Result<()> {
+        self.attention.attend(heads, io, self.batch.overflow())
     }
 
-    fn recur(
-        &mut self,
-        net: &DeltaNet<Self>,
-        sequences: &[(Chunk<Self>, &DeltaState)],
-        projected: &Buffer<f32>,
-        out: &mut Buffer<f32>,
-    ) -> Result<()> {
-        delta_net::recur(&self.handle, net, sequences, projected, out)
+    fn recur(&mut self, net: &DeltaNet<Self>, io: MixerIo<Self>) -> Result<()> {
+        delta_net::recur(&self.handle, net, io)
     }
 
-    fn mix_experts(
-        &mut self,
-        experts: &Experts<Self>,
-        tokens: usize,
-        residual: &mut Buffer<f32>,
-        outputs: ExpertOutputs<Self>,
-    ) -> Result<()> {
-        self.experts.mix(&mut self.projector, experts, tokens, residual, outputs)
+    fn mix_experts(&mut self, experts: &Experts<Self>, io: ExpertIo<Self>) -> Result<()> {
+        self.experts.mix(&mut self.projector, experts, io)
     }
 
-    fn gather(values: &Buffer<f32>, ranges: &[Range<usize>], out: &mut Buffer<f32>) -> Result<()> {
-        out.gather(values, ranges)
+    fn reserve(buffer: &mut Buffer<f32>, words: usize) -> Result<()> {
+        buffer.reserve(words).map(drop)
+    }
+
+    fn copy(
+        from: &Buffer<f32>,
+        words: Range<usize>,
+        to: &mut Buffer<f32>,
+        first: usize,
+    ) -> Result<()> {
+        to.copy_from(first, from, words)
     }
 
     fn start(&self) -> Result<()> {

@@ -39,11 +39,6 @@ pub struct Card {
 }
 
 impl Card {
-    /// Describes the first device, or says what is missing, without opening it.
-    pub fn find() -> Result<Self> {
-        find_card()
-    }
-
     /// Whether a kernel may start before the last has ended. See `device.cuh`.
     pub(super) fn overlaps_kernels(&self) -> bool {
         self.capability >= (9, 0)
@@ -88,8 +83,10 @@ fn fault(cause: DriverError) -> Error {
     }
 }
 
-/// Asks only what every driver can answer, because cudarc panics over a missing library or symbol.
-fn find_card() -> Result<Card> {
+/// Describes the first device, or says what is missing, without opening it.
+///
+/// It asks only what every driver can answer, because cudarc panics over a missing symbol.
+pub fn find_card() -> Result<Card> {
     // SAFETY: this loads NVIDIA's library, whose initializers ask nothing of the process.
     if !unsafe { sys::is_culib_present() } {
         let hint = format!("install NVIDIA's driver (no toolkit is needed), {OR_CPU}");
@@ -300,17 +297,6 @@ impl<T: Pod> Buffer<T> {
         let from = from.slice(source.start * size..source.end * size);
         let mut to = to.slice_mut(first * size..(first + source.len()) * size);
         self.handle.with_stream(|stream| stream.memcpy_dtod(&from, &mut to))
-    }
-
-    /// Puts some `ranges` of `other` side by side at the start, and grows if it must.
-    pub(super) fn gather(&mut self, other: &Self, ranges: &[Range<usize>]) -> Result<()> {
-        self.reserve(ranges.iter().map(Range::len).sum())?;
-        let mut first = 0;
-        for range in ranges {
-            self.copy_from(first, other, range.clone())?;
-            first += range.len();
-        }
-        Ok(())
     }
 
     /// Waits for all work so far, and fills `out` from the start.

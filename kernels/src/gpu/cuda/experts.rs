@@ -7,7 +7,7 @@ use super::mailbox::{Accesses, floats};
 use super::product::{Product, Projector, Routes, output};
 use super::step::{Kind, Step};
 use super::{Buffer, Cuda, Handle};
-use crate::gpu::{Branch, ExpertOutputs, Experts, Finish, Input};
+use crate::gpu::{Branch, ExpertIo, Experts, Finish, Input};
 
 /// Memory that a mixture uses again from layer to layer.
 pub(super) struct ExpertScratch {
@@ -36,10 +36,9 @@ impl ExpertScratch {
         &mut self,
         projector: &mut Projector,
         layer: &Experts<Cuda>,
-        tokens: usize,
-        residual: &mut Buffer<f32>,
-        ExpertOutputs { scores, choices, hidden }: ExpertOutputs<Cuda>,
+        io: ExpertIo<Cuda>,
     ) -> Result<()> {
+        let ExpertIo { tokens, residual, scores, choices, hidden } = io;
         let Experts { norm, router, gated, down, used, gate, factor } = *layer;
         let count = router.outputs;
         let jobs = tokens * used;

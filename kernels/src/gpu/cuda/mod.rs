@@ -30,6 +30,6 @@ mod ternary;
 mod transform;
 
 pub use device::Cuda;
-pub use driver::{Buffer, Card, Handle};
+pub use driver::{Buffer, Card, Handle, find_card};
 pub use matrix::Matrix;
 pub use ternary::Unpacking;

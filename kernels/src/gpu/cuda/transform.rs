@@ -32,7 +32,7 @@ fn rotate(
     let argument = abi::Transform {
         input,
         out,
-        weights: rotation.signs.span(0, columns),
+        weights: rotation.signs.device.span(0, columns),
         block: rotation.block as u32,
         signs_last: signs_last.into(),
         ..Default::default()

@@ -2,13 +2,11 @@
 
 use tritpack_ternary::{Attention as Spec, Pairing, Result};
 
-use super::driver::WORD;
 use super::faults::Faults;
 use super::kernel::{Constant, Kernel, Launch, arguments, kernel};
 use super::{Buffer, Handle, Wgpu};
 use crate::floats::rope_sin_cos;
-use crate::gpu::descriptors::batch_rows;
-use crate::gpu::{Chunk, Heads, RopeTable, unsupported_shape};
+use crate::gpu::{Chunk, Heads, LayerState, MixerIo, RopeTable, StateShape, unsupported_shape};
 
 const STORE: Kernel = kernel!("faults", "cache", "heads", "store");
 const ATTEND: Kernel = kernel!("faults", "cache", "heads", "attention_output", "attend");
@@ -31,37 +29,11 @@ const WANTED_WORKGROUPS: usize = 2048;
 /// A multiply-add of attention counts as this many of a product, whose operands are used again.
 const WORK_FACTOR: usize = 8;
 
-/// The keys and values of one layer of one sequence.
-pub struct KvCache {
-    keys: Buffer,
-    values: Buffer,
-    spec: Spec,
-}
-
-impl KvCache {
-    /// The words that the keys take, and the values too.
-    fn words(spec: &Spec, capacity: usize) -> usize {
-        let position_words = spec.kv_heads * spec.head_size.next_multiple_of(UNIT) / 2;
-        position_words.saturating_mul(capacity.next_multiple_of(KEY_BLOCK))
-    }
-
-    /// The memory that a cache for `capacity` tokens takes.
-    pub fn bytes(spec: &Spec, capacity: usize) -> u64 {
-        (Self::words(spec, capacity) as u64).saturating_mul(2 * WORD as u64)
-    }
-
-    /// An empty cache for `capacity` tokens.
-    pub fn new(handle: &Handle, spec: &Spec, capacity: usize) -> Result<Self> {
-        let words = Self::words(spec, capacity);
-        Ok(Self { keys: handle.buffer(words)?, values: handle.buffer(words)?, spec: *spec })
-    }
-
-    /// Takes the first `tokens` positions of another cache of the same layer.
-    pub fn copy_from(&mut self, other: &Self, tokens: usize) {
-        let words = Self::words(&self.spec, tokens);
-        self.keys.copy_from(&other.keys, 0..words, 0);
-        self.values.copy_from(&other.values, 0..words, 0);
-    }
+/// The keys are one plane, and the values another.
+pub(super) fn cache_shape(spec: &Spec, tokens: usize) -> StateShape {
+    let position_words = spec.kv_heads * spec.head_size.next_multiple_of(UNIT) / 2;
+    let words = position_words.saturating_mul(tokens.next_multiple_of(KEY_BLOCK));
+    StateShape { planes: 1, plane_words: [words; 2] }
 }
 
 /// Refuses heads that the kernels cannot take.
@@ -77,7 +49,7 @@ pub(super) fn check(spec: &Spec) -> Result<()> {
 struct Bindings<'a> {
     heads: &'a Heads<'a, Wgpu>,
     faults: &'a Faults,
-    cache: &'a KvCache,
+    cache: &'a LayerState<Wgpu>,
     projected: &'a Buffer,
     /// Whether it has a single token.
     is_alone: bool,
@@ -136,7 +108,7 @@ impl AttentionScratch {
             let pairs = chunks.iter().flat_map(|chunk| {
                 let RopeTable { frequencies, magnitude } = &chunk.ropes[rope];
                 let positions = chunk.position..chunk.position + chunk.rows.len();
-                positions.flat_map(|position| rope_sin_cos(frequencies, *magnitude, position))
+                positions.flat_map(|position| rope_sin_cos(&frequencies.host, *magnitude, position))
             });
             let pairs: Vec<[f32; 2]> = pairs.map(Into::into).collect();
             match self.sin_cos.get_mut(rope) {
@@ -150,14 +122,13 @@ impl AttentionScratch {
     pub fn attend(
         &mut self,
         heads: &Heads<Wgpu>,
-        sequences: &[(Chunk<Wgpu>, &KvCache)],
+        io: MixerIo<Wgpu>,
         faults: &Faults,
-        projected: &Buffer,
-        mixed: &mut Buffer,
     ) -> Result<()> {
         let spec = heads.spec;
-        let rows = batch_rows(sequences);
-        mixed.reserve(rows * spec.heads * spec.head_size)?;
+        let rows = io.rows();
+        let MixerIo { sequences, projected, out } = io;
+        out.reserve(rows * spec.heads * spec.head_size)?;
         for (chunk, cache) in sequences {
             let bindings =
                 Bindings { heads, faults, cache, projected, is_alone: chunk.rows.len() == 1 };
@@ -170,7 +141,7 @@ impl AttentionScratch {
                 let queries = tokens.rows.len() * spec.heads;
                 let spans = Spans::new(seen, queries);
                 if spans.count == 1 {
-                    self.launch(&bindings, &tokens, Some((spans, mixed)));
+                    self.launch(&bindings, &tokens, Some((spans, out)));
                     continue;
                 }
                 self.partials.reserve(WANTED_WORKGROUPS * (spec.head_size + 2))?;
@@ -180,7 +151,7 @@ impl AttentionScratch {
                     constants: &bindings.constants(),
                     arguments: arguments![tokens.rows.start, spans.count],
                     reads: &[&self.partials, projected],
-                    writes: &[mixed],
+                    writes: &[out],
                     grid: [spec.heads, tokens.rows.len(), 1],
                     work: 0,
                 });
@@ -201,7 +172,7 @@ impl AttentionScratch {
         // Any buffer may stand in for one that is not read.
         let biases = heads.biases.map_or([projected; 3], <[_; 3]>::each_ref);
         let norms = heads.norms.map_or([projected; 2], <[_; 2]>::each_ref);
-        let mut writes = vec![&cache.keys, &cache.values, &faults.buffer];
+        let mut writes = vec![&cache.buffers[0], &cache.buffers[1], &faults.buffer];
         let (kernel, head_count, spans) = match attending {
             Some((spans, out)) => {
                 writes.push(out);

@@ -2,11 +2,9 @@
 
 use tritpack_ternary::{DeltaNet as Spec, HeadOrder, Result};
 
-use super::driver::WORD;
 use super::kernel::{Constant, Kernel, Launch, arguments, kernel};
 use super::{Buffer, Handle, Wgpu};
-use crate::gpu::descriptors::batch_rows;
-use crate::gpu::{Chunk, DeltaNet};
+use crate::gpu::{Chunk, DeltaNet, LayerState, MixerIo, StateShape};
 
 const CONVOLVE: Kernel = kernel!("delta_net", "convolve");
 const RECUR: Kernel = kernel!("delta_net", "recur");
@@ -25,34 +23,9 @@ fn matrix_words(spec: &Spec) -> usize {
     spec.value_heads * rows * spec.value_size.next_multiple_of(STRIP)
 }
 
-fn window_words(spec: &Spec) -> usize {
-    (spec.taps - 1) * spec.channels()
-}
-
-/// What one layer remembers of one sequence.
-pub struct DeltaState {
-    spec: Spec,
-    matrices: Buffer,
-    window: Buffer,
-}
-
-impl DeltaState {
-    /// Room for the state of such a layer.
-    pub fn new(handle: &Handle, spec: &Spec) -> Result<Self> {
-        let matrices = handle.buffer(matrix_words(spec))?;
-        Ok(Self { spec: *spec, matrices, window: handle.buffer(window_words(spec))? })
-    }
-
-    /// The memory that a state takes.
-    pub fn bytes(spec: &Spec) -> u64 {
-        ((matrix_words(spec) + window_words(spec)) * WORD) as u64
-    }
-
-    /// Takes the state of another sequence in the same layer.
-    pub fn copy_from(&mut self, other: &Self) {
-        self.matrices.copy_from(&other.matrices, 0..matrix_words(&self.spec), 0);
-        self.window.copy_from(&other.window, 0..window_words(&self.spec), 0);
-    }
+/// The heads' matrices, and the channels of the tokens that the convolution still sees.
+pub(super) fn state_shape(spec: &Spec) -> StateShape {
+    StateShape { planes: 1, plane_words: [matrix_words(spec), (spec.taps - 1) * spec.channels()] }
 }
 
 fn constants(spec: &Spec) -> [Constant; 7] {
@@ -83,18 +56,13 @@ impl DeltaScratch {
         })
     }
 
-    pub fn recur(
-        &mut self,
-        net: &DeltaNet<Wgpu>,
-        sequences: &[(Chunk<Wgpu>, &DeltaState)],
-        projected: &Buffer,
-        mixed: &mut Buffer,
-    ) -> Result<()> {
+    pub fn recur(&mut self, net: &DeltaNet<Wgpu>, io: MixerIo<Wgpu>) -> Result<()> {
         let spec = net.spec;
-        let rows = batch_rows(sequences);
+        let rows = io.rows();
+        let MixerIo { sequences, projected, out } = io;
         self.convolved.reserve(rows * spec.channels())?;
         self.outputs.reserve(rows * spec.values())?;
-        mixed.reserve(rows * spec.values())?;
+        out.reserve(rows * spec.values())?;
         let most = self.handle.items_per_dispatch(ENTRY_WORK * matrix_words(spec)).min(MOST_TOKENS);
         for (chunk, state) in sequences {
             chunk.split(most).for_each(|tokens| self.take(net, &tokens, state, projected));
@@ -104,7 +72,7 @@ impl DeltaScratch {
             constants: &constants(spec),
             arguments: arguments![0, rows, false, net.norm.epsilon],
             reads: &[projected, &self.outputs, net.norm.weights],
-            writes: &[mixed],
+            writes: &[out],
             grid: [spec.value_heads, rows, 1],
             work: 0,
         });
@@ -115,10 +83,11 @@ impl DeltaScratch {
         &self,
         net: &DeltaNet<Wgpu>,
         tokens: &Chunk<Wgpu>,
-        state: &DeltaState,
+        state: &LayerState<Wgpu>,
         projected: &Buffer,
     ) {
         let spec = net.spec;
+        let [matrices, window] = &state.buffers;
         let count = tokens.rows.len();
         let arguments =
             arguments![tokens.rows.start, count, tokens.position == 0, Spec::LENGTH_EPSILON];
@@ -127,7 +96,7 @@ impl DeltaScratch {
             constants: &constants(spec),
             arguments,
             reads: &[projected, net.convolution],
-            writes: &[&state.window, &self.convolved],
+            writes: &[window, &self.convolved],
             grid: [spec.channels().div_ceil(THREADS), 1, 1],
             work: 0,
         });
@@ -136,7 +105,7 @@ impl DeltaScratch {
             constants: &constants(spec),
             arguments,
             reads: &[projected, &self.convolved, net.decay_biases, net.decay_factors],
-            writes: &[&state.matrices, &self.outputs],
+            writes: &[matrices, &self.outputs],
             grid: [spec.value_size.div_ceil(STRIP), spec.value_heads, 1],
             work: count * ENTRY_WORK * matrix_words(spec),
         });

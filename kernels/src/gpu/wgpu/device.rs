@@ -1,22 +1,20 @@
 //! The [`Gpu`] trait, for wgpu.
 
-use std::fmt::Display;
 use std::ops::Range;
 
 use tritpack_ternary::{
     self as ternary, Activations, Architecture, Attention, Counts, Progress, Result, Warning,
 };
 
-use super::attention::{self, AttentionScratch, KvCache};
-use super::delta_net::{DeltaScratch, DeltaState};
-use super::embedding::Embedding;
+use super::attention::{self, AttentionScratch};
+use super::delta_net::{self, DeltaScratch};
 use super::matrix::GRID_SIDE;
 use super::product::Projector;
-use super::{Adapter, Buffer, Handle, Matrix, experts, input, likeliest, probe};
+use super::{Adapter, Buffer, Handle, Matrix, embedding, experts, input, likeliest, probe};
 use crate::ComputeLayout;
 use crate::gpu::{
-    Branch, Chunk, DeltaNet, EmbeddingSource, ExpertOutputs, Experts, Finish, Gpu, Heads, Input,
-    RopeTable, Stack,
+    Branch, Chunk, DeltaNet, Embedding, ExpertIo, Experts, Finish, Gpu, Heads, Input, MixerIo,
+    Stack, StateShape,
 };
 
 /// Enough tokens to fill a large card. It bounds the workspace.
@@ -51,14 +49,10 @@ impl Wgpu {
 impl Gpu for Wgpu {
     type Buffer = Buffer;
     type Matrix = Matrix;
-    type Embedding = Embedding;
-    type Rope = RopeTable<Vec<f32>>;
-    type KvCache = KvCache;
-    type DeltaState = DeltaState;
 
     const NAME: &str = "wgpu";
     const QUERIES_IN_F16: bool = false;
-    const VOCABULARY_LAYOUT: Option<ComputeLayout> = None;
+    const EMBEDS: bool = false;
 
     fn check() -> Result<Option<Warning>> {
         Adapter::chosen().map(Adapter::warning)
@@ -75,11 +69,6 @@ impl Gpu for Wgpu {
     fn check_shapes(architecture: &Architecture) -> Result<()> {
         architecture.attentions().try_for_each(attention::check)?;
         architecture.hadamard.iter().try_for_each(|own| input::check_rotation(own.block))
-    }
-
-    fn require(&self, _: impl Display, _: u64) -> Result<()> {
-        // wgpu does not say how much memory is free.
-        Ok(())
     }
 
     fn faster_layout(&self, counts: Counts) -> Result<ComputeLayout> {
@@ -111,59 +100,22 @@ impl Gpu for Wgpu {
         matrix.bytes()
     }
 
-    fn load_embedding(
-        &self,
-        source: EmbeddingSource<Self>,
-        _: &Progress,
-    ) -> Result<(Embedding, u64)> {
-        Ok((Embedding::new(source), 0))
+    fn cache_shape(spec: &Attention, tokens: usize) -> StateShape {
+        attention::cache_shape(spec, tokens)
     }
 
-    fn load_rope(&self, frequencies: &[f32], magnitude: f32) -> Result<Self::Rope> {
-        Ok(RopeTable { frequencies: frequencies.to_vec(), magnitude })
-    }
-
-    fn cache_bytes(spec: &Attention, capacity: usize) -> u64 {
-        KvCache::bytes(spec, capacity)
-    }
-
-    fn new_cache(&self, spec: &Attention, capacity: usize) -> Result<KvCache> {
-        KvCache::new(&self.handle, spec, capacity)
-    }
-
-    fn copy_caches<'a>(
-        &self,
-        pairs: impl Iterator<Item = (&'a KvCache, &'a mut KvCache)>,
-        tokens: usize,
-    ) -> Result<()> {
-        pairs.for_each(|(from, to)| to.copy_from(from, tokens));
-        self.handle.finish()
-    }
-
-    fn state_bytes(spec: &ternary::DeltaNet) -> u64 {
-        DeltaState::bytes(spec)
-    }
-
-    fn new_state(&self, spec: &ternary::DeltaNet) -> Result<DeltaState> {
-        DeltaState::new(&self.handle, spec)
-    }
-
-    fn copy_states<'a>(
-        &self,
-        pairs: impl Iterator<Item = (&'a DeltaState, &'a mut DeltaState)>,
-    ) -> Result<()> {
-        pairs.for_each(|(from, to)| to.copy_from(from));
-        self.handle.finish()
+    fn state_shape(spec: &ternary::DeltaNet) -> StateShape {
+        delta_net::state_shape(spec)
     }
 
     fn begin(
         &mut self,
         tokens: &[u32],
         chunks: &[Chunk<Self>],
-        embedding: &Embedding,
+        embedding: Embedding<Self>,
         out: &mut Buffer,
     ) -> Result<()> {
-        out.write(&embedding.rows(tokens)?)?;
+        out.write(&embedding::rows(embedding, tokens)?)?;
         self.attention.begin(chunks)?;
         self.projector.faults.clear();
         Ok(())
@@ -179,44 +131,30 @@ impl Gpu for Wgpu {
         self.projector.project(branches, input, None, finish, out)
     }
 
-    fn attend(
-        &mut self,
-        heads: &Heads<Self>,
-        sequences: &[(Chunk<Self>, &KvCache)],
-        projected: &Buffer,
-        out: &mut Buffer,
-    ) -> Result<()> {
-        self.attention.attend(heads, sequences, &self.projector.faults, projected, out)
+    fn attend(&mut self, heads: &Heads<Self>, io: MixerIo<Self>) -> Result<()> {
+        self.attention.attend(heads, io, &self.projector.faults)
     }
 
-    fn recur(
-        &mut self,
-        net: &DeltaNet<Self>,
-        sequences: &[(Chunk<Self>, &DeltaState)],
-        projected: &Buffer,
-        out: &mut Buffer,
-    ) -> Result<()> {
-        self.delta_net.recur(net, sequences, projected, out)
+    fn recur(&mut self, net: &DeltaNet<Self>, io: MixerIo<Self>) -> Result<()> {
+        self.delta_net.recur(net, io)
     }
 
-    fn mix_experts(
-        &mut self,
-        experts: &Experts<Self>,
-        tokens: usize,
-        residual: &mut Buffer,
-        outputs: ExpertOutputs<Self>,
-    ) -> Result<()> {
-        let scratch = &mut self.expert_outputs;
-        experts::mix(&mut self.projector, experts, tokens, residual, outputs, scratch)
+    fn mix_experts(&mut self, experts: &Experts<Self>, io: ExpertIo<Self>) -> Result<()> {
+        experts::mix(&mut self.projector, experts, io, &mut self.expert_outputs)
     }
 
-    fn gather(values: &Buffer, ranges: &[Range<usize>], out: &mut Buffer) -> Result<()> {
-        out.gather(values, ranges)
+    fn reserve(buffer: &mut Buffer, words: usize) -> Result<()> {
+        buffer.reserve(words)
     }
 
-    fn start(&self) -> Result<()> {
-        // The queue submits its dispatches a few at a time.
+    fn copy(from: &Buffer, words: Range<usize>, to: &mut Buffer, first: usize) -> Result<()> {
+        to.copy_from(from, words, first);
         Ok(())
+    }
+
+    /// A buffer that was copied from is not freed until then.
+    fn end_copies(&self) -> Result<()> {
+        self.handle.finish()
     }
 
     fn read(&self, buffer: &Buffer, out: &mut [f32]) -> Result<()> {

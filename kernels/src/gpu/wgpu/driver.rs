@@ -267,7 +267,7 @@ impl Buffer {
 
     /// Makes room for `words`. If it has to grow for that, its content is lost.
     pub fn reserve(&mut self, words: usize) -> Result<()> {
-        if self.bytes() < (words * WORD) as u64 {
+        if self.bytes() < words.saturating_mul(WORD) as u64 {
             *self = self.handle.buffer(words)?;
         }
         Ok(())
@@ -289,17 +289,6 @@ impl Buffer {
     pub fn copy_from(&mut self, other: &Self, words: Range<usize>, first: usize) {
         let [from, to, size] = [words.start, first, words.len()].map(|words| (words * WORD) as u64);
         self.handle.queue().encoder().copy_buffer_to_buffer(&other.raw, from, &self.raw, to, size);
-    }
-
-    /// Puts some `ranges` of `other` side by side at the start, and grows if it must.
-    pub(super) fn gather(&mut self, other: &Self, ranges: &[Range<usize>]) -> Result<()> {
-        self.reserve(ranges.iter().map(Range::len).sum())?;
-        let mut first = 0;
-        for range in ranges {
-            self.copy_from(other, range.clone(), first);
-            first += range.len();
-        }
-        Ok(())
     }
 }
 

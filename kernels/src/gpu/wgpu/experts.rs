@@ -5,7 +5,7 @@ use tritpack_ternary::Result;
 use super::kernel::{Kernel, Launch, arguments, kernel};
 use super::product::{Projector, Routes};
 use super::{Buffer, Wgpu};
-use crate::gpu::{Branch, ExpertOutputs, Experts, Finish, Input};
+use crate::gpu::{Branch, ExpertIo, Experts, Finish, Input};
 
 const ROUTE: Kernel = kernel!("route");
 const MIX: Kernel = kernel!("mix");
@@ -17,11 +17,10 @@ const MIX_THREADS: usize = 256;
 pub(super) fn mix(
     projector: &mut Projector,
     experts: &Experts<Wgpu>,
-    tokens: usize,
-    residual: &mut Buffer,
-    ExpertOutputs { scores, choices, hidden }: ExpertOutputs<Wgpu>,
+    io: ExpertIo<Wgpu>,
     outputs: &mut Buffer,
 ) -> Result<()> {
+    let ExpertIo { tokens, residual, scores, choices, hidden } = io;
     let &Experts { norm, router, gated, down, used, gate, factor } = experts;
     let constants = &[("EXPERTS", router.outputs), ("USED", used)];
 

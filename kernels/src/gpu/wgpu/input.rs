@@ -105,7 +105,7 @@ impl<'a> Rows<'a> {
         let stage = Stage {
             kernel: &ROTATE,
             constant: Some(("BLOCK", rotation.block)),
-            signs: Some(rotation.signs),
+            signs: Some(&rotation.signs.device),
             writes: &[out],
             workgroup_columns: rotation.block,
         };

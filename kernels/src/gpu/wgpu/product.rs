@@ -127,7 +127,8 @@ impl Projector {
         } else {
             let columns = branches[0].matrix.columns;
             let words = input.first_row * columns..(input.first_row + input.rows) * columns;
-            self.selected.gather(input.values, &[words])?;
+            self.selected.reserve(words.len())?;
+            self.selected.copy_from(input.values, words, 0);
             Input::new(&self.selected, input.rows, input.norm)
         };
         let is_gated = matches!(finish, Finish::Gate(_));
