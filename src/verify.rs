@@ -52,8 +52,8 @@ impl VerifyOptions {
         self
     }
 
-    /// Fails a file whose mean KL divergence is above this. Without it, only a server and saved
-    /// logits have a limit, and a large divergence from the reference decoder is a warning.
+    /// Fails a file whose mean KL divergence from the reference decoder, saved logits or a server is
+    /// above this. The default is 0.02, and from the reference also as much as rounding explains.
     #[must_use]
     pub fn max_kl(mut self, limit: f64) -> Self {
         self.gates.max_kl = Some(limit);
@@ -67,7 +67,15 @@ impl VerifyOptions {
         self
     }
 
-    /// Fails on a setting that tritpack has never seen, and on a check that could not be made.
+    /// Fails a file whose perplexity on the text is above this.
+    #[must_use]
+    pub fn max_perplexity(mut self, limit: f64) -> Self {
+        self.gates.max_perplexity = Some(limit);
+        self
+    }
+
+    /// Fails on a setting that tritpack has never seen, on a check that could not be made, and on
+    /// a model that predicts little better than chance.
     #[must_use]
     pub fn strict(mut self, strict: bool) -> Self {
         self.gates.strict = strict;

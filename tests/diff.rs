@@ -146,3 +146,17 @@ fn settings_that_are_not_understood_are_compared_as_they_stand() {
     sandbox.edit("b/config.json", |config| config["rms_norm_eps"] = json!(0.5));
     assert_eq!(differences(&sandbox, &["a", "b"])["settings"][0]["b"], "0.5");
 }
+
+#[test]
+fn tokenizers_that_cannot_be_compared_are_not_called_the_same() {
+    let sandbox = Sandbox::new();
+    for (folder, kind) in [("a", "WordPiece"), ("b", "WordLevel")] {
+        sandbox.copy("llama3", folder);
+        sandbox.edit(&format!("{folder}/tokenizer.json"), |t| t["model"]["type"] = json!(kind));
+    }
+    assert_eq!(differences(&sandbox, &["a", "b"])["settings"][0]["name"], "the tokenizer");
+    for folder in ["a", "b"] {
+        std::fs::remove_file(sandbox.path(&format!("{folder}/tokenizer.json"))).unwrap();
+    }
+    sandbox.run(["diff", "a", "b"]).exits(0).says("not compared");
+}

@@ -3,6 +3,8 @@
 mod families;
 mod gates;
 pub mod layers;
+mod leniency;
+mod positions;
 mod records;
 
 use std::fs;
@@ -180,7 +182,8 @@ fn logits_are_compared_over_a_given_text_and_against_a_given_limit() {
     let verify = |more: &[&str]| {
         sandbox.run([&["verify", &file, "--against", &source, "--json"], more].concat())
     };
-    let detail = verify(&["--text", "text"]).exits(0).json()["checks"][8]["detail"].to_string();
+    let report = verify(&["--text", "text"]).exits(0).json();
+    let detail = check(&report, "logits")["detail"].to_string();
     let positions: usize = detail.rsplit(' ').nth(1).unwrap().parse().unwrap();
     assert!(positions > 2 * 256, "{detail}");
     assert_fails(verify(&["--max-kl", "1e-9"]), "logits", "above");

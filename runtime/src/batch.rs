@@ -50,6 +50,13 @@ impl Sequence {
         self.position
     }
 
+    /// Moves on to `position` without taking tokens, which lets a check reach it cheaply. Attention
+    /// then sees whatever the cache holds in between, which in a new sequence is zeros.
+    pub fn skip_to(&mut self, position: usize) {
+        assert!((self.position..=self.capacity).contains(&position), "it is ahead, and has room");
+        self.position = position;
+    }
+
     /// The most tokens that it can take.
     pub fn capacity(&self) -> usize {
         self.capacity

@@ -100,6 +100,11 @@ impl Divergence {
         self.record(kl, likeliest(truth) == likeliest(logits));
     }
 
+    /// The sum of the divergences at all positions.
+    pub fn total_kl(&self) -> f64 {
+        self.kl
+    }
+
     /// Adds a position whose divergence is known.
     pub fn record(&mut self, kl: f64, same_top_token: bool) {
         self.positions += 1;

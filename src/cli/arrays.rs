@@ -11,7 +11,8 @@ use tritpack_ternary::limits;
 
 use crate::{Error, Result};
 
-const HINT: &str = "save it with `numpy.save`, as docs/verifying.md shows";
+const HINT: &str = "for one text, write `numpy.save(\"tokens.npy\", ids.numpy())` and \
+                    `numpy.save(\"logits.npy\", model(ids).logits.detach().float().numpy())`";
 
 /// An open file.
 struct Array<'a> {

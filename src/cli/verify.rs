@@ -28,13 +28,16 @@ pub(super) struct Arguments {
     /// Decode this text, rather than a built-in one
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
-    /// Fail above this mean KL divergence [default: 0.02 for --server and --logits, else a warning]
+    /// Fail above this mean KL divergence [default: 0.02, or with --against what rounding explains]
     #[arg(long, value_name = "X")]
     max_kl: Option<f64>,
     /// Fail if the changes that the file records cost a mean KL above this
     #[arg(long, value_name = "X")]
     max_loss: Option<f64>,
-    /// Fail on a setting that tritpack has never seen, or a check that could not be made
+    /// Fail if the text's perplexity is above this
+    #[arg(long, value_name = "X")]
+    max_perplexity: Option<f64>,
+    /// Fail on an unknown setting, a check that could not be made, or a model that predicts at chance
     #[arg(long)]
     strict: bool,
     /// Compare with logits that your own framework computed, a row for each token
@@ -67,6 +70,9 @@ impl Arguments {
         }
         if let Some(limit) = self.max_loss {
             options = options.max_loss(limit);
+        }
+        if let Some(limit) = self.max_perplexity {
+            options = options.max_perplexity(limit);
         }
         if let Some((tokens, logits)) = self.tokens.zip(self.logits) {
             let tokens = read_tokens(&tokens)?;
@@ -112,7 +118,8 @@ pub(super) fn describe(report: &Verification, indent: &str) -> String {
     if let Some(loss) = &report.loss {
         line("", "loss", &describe_loss(loss));
     }
-    if let Some(perplexity) = report.perplexity {
+    let is_checked = report.checks.iter().any(|check| check.name == "perplexity");
+    if let Some(perplexity) = report.perplexity.filter(|_| !is_checked) {
         line("", "perplexity", &format!("{perplexity:.2}"));
     }
     if let Some(sample) = &report.sample {

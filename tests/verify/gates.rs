@@ -7,6 +7,7 @@ use npyz::WriterBuilder;
 use serde_json::json;
 
 use super::{assert_fails, check, warning};
+use crate::formats::raw::Raw;
 use crate::support::{MODELS, Sandbox, expected, read_logits, testdata};
 
 fn save<T: npyz::AutoSerialize>(sandbox: &Sandbox, name: &str, shape: &[u64], values: Vec<T>) {
@@ -121,12 +122,14 @@ fn master_weights_lose_nothing_to_absmean() {
 }
 
 #[test]
-fn a_model_that_predicts_no_better_than_chance_is_warned_of() {
+fn a_model_that_predicts_no_better_than_chance_is_warned_of_and_fails_strict() {
     let sandbox = Sandbox::new();
     let checkpoint = ["bench", "checkpoint", "random", "--layers", "1", "--vocabulary", "1000"];
     sandbox.run(checkpoint).exits(0);
     let report = sandbox.json(["convert", "random", "--verify"]);
     assert!(warning(&report, "near_chance").contains("little better than chance"));
+    let file = report["outputs"][0]["path"].as_str().unwrap();
+    assert_fails(sandbox.run(["verify", file, "--strict", "--json"]), "strict", "chance");
     let report = sandbox.json(["convert", &testdata("bitnet"), "--verify"]);
     assert!(report["outputs"][0]["verification"]["perplexity"].as_f64().unwrap() < 100.0);
     assert_eq!(report["warnings"], json!([]));
@@ -148,7 +151,7 @@ fn a_limit_or_a_text_has_a_conversion_verified() {
 }
 
 #[test]
-fn strict_fails_on_an_unknown_setting_and_on_a_check_that_cannot_be_made() {
+fn strict_fails_on_an_unknown_setting() {
     let sandbox = Sandbox::new();
     sandbox.copy("llama3", "odd");
     sandbox.edit("odd/config.json", |config| config["logit_twist"] = json!(3));
@@ -158,7 +161,78 @@ fn strict_fails_on_an_unknown_setting_and_on_a_check_that_cannot_be_made() {
     sandbox.run(["verify", "m.gguf", "--strict"]).exits(0);
     let run = sandbox.run(["verify", "m.gguf", "--against", "odd", "--strict", "--json"]);
     assert_fails(run, "strict", "logit_twist");
-    sandbox.run(["verify", "m.gguf", "--max-loss", "1"]).exits(0).says("--against");
-    let run = sandbox.run(["verify", "m.gguf", "--max-loss", "1", "--strict", "--json"]);
-    assert_fails(run, "strict", "loss");
+}
+
+#[test]
+fn a_limit_that_cannot_be_applied_fails() {
+    let sandbox = Sandbox::new();
+    let file = sandbox.convert("llama3", "tq1_0");
+    for (flag, name) in [("--max-loss", "loss"), ("--max-kl", "logits")] {
+        assert_fails(sandbox.run(["verify", &file, flag, "1", "--json"]), name, "--against");
+    }
+    let mut raw = Raw::read_as_foreign(sandbox.path(&file));
+    raw.rename_architecture("llama", "other");
+    raw.write(sandbox.path("other.gguf"));
+    let verify = |more: &[&str]| sandbox.run([&["verify", "other.gguf", "--json"], more].concat());
+    warning(&verify(&[]).exits(0).json(), "not_decoded");
+    assert_fails(verify(&["--max-perplexity", "1e9"]), "perplexity", "could not be made");
+    assert_fails(verify(&["--strict"]), "strict", "could not be made");
+}
+
+#[test]
+fn the_perplexity_is_held_to_a_limit() {
+    let sandbox = Sandbox::new();
+    let file = sandbox.convert("llama3", "tq1_0");
+    let verify = |limit: &str| sandbox.run(["verify", &file, "--max-perplexity", limit, "--json"]);
+    let perplexity = verify("50").exits(0).json()["perplexity"].as_f64().unwrap();
+    assert_fails(verify(&(0.99 * perplexity).to_string()), "perplexity", "above");
+    verify("0.5").refuses("--max-perplexity");
+}
+
+/// A stand-in whose norms have outliers, so that one int8 scale for a token loses much.
+fn write_sensitive_model(sandbox: &Sandbox, folder: &str, factor: f32) {
+    sandbox.copy("trilm", folder);
+    for norm in ["0.input", "0.post_attention", "1.input", "1.post_attention"] {
+        sandbox.edit_tensor(folder, &format!("model.layers.{norm}_layernorm.weight"), |bytes| {
+            let half = bytes.first_chunk_mut().unwrap();
+            *half = f16::from_f32(f16::from_le_bytes(*half).to_f32() * factor).to_le_bytes();
+        });
+    }
+}
+
+#[test]
+fn a_large_divergence_passes_only_if_rounding_explains_it() {
+    let sandbox = Sandbox::new();
+    write_sensitive_model(&sandbox, "sensitive", 100.0);
+    let report = sandbox.json(["convert", "sensitive", "--verify", "-o", "m.gguf"]);
+    assert!(warning(&report, "large_kl").contains("sensitive"));
+
+    let run = sandbox.run(["verify", "m.gguf", "--against", &testdata("trilm"), "--json"]);
+    let report = run.exits(1).json();
+    assert_eq!(check(&report, "logits")["status"], "failed");
+    assert!(!report["warnings"].to_string().contains("large_kl"));
+}
+
+#[test]
+fn logits_that_cannot_tell_two_models_apart_do_not_pass() {
+    let sandbox = Sandbox::new();
+    for (folder, factor) in [("a", 100.0), ("b", 103.0)] {
+        write_sensitive_model(&sandbox, folder, factor);
+    }
+    sandbox.run(["convert", "a", "-o", "m.gguf"]).exits(0);
+    let prompt = "And the king said unto the people, Go ye into the land of your fathers.";
+    let run = sandbox.json(["run", "b", "-p", prompt, "-n", "0", "--save-logits", "l.npy"]);
+    let tokens: Vec<i64> = serde_json::from_value(run["prompt_token_ids"].clone()).unwrap();
+    save(&sandbox, "tokens.npy", &[tokens.len() as u64], tokens);
+    let verify = ["verify", "m.gguf", "--logits", "l.npy", "--tokens", "tokens.npy", "--json"];
+    assert_fails(sandbox.run(verify), "framework", "cannot tell");
+    sandbox.run([&verify[..], &["--max-kl", "5"]].concat()).exits(0);
+
+    // Any two models that predict nothing agree.
+    sandbox.copy("trilm", "flat");
+    sandbox.edit_tensor("flat", "model.norm.weight", |bytes| bytes.fill(0));
+    sandbox.run(["convert", "flat", "-o", "m.gguf", "--force"]).exits(0);
+    fs::remove_file(sandbox.path("l.npy")).unwrap();
+    sandbox.run(["run", "flat", "-p", prompt, "-n", "0", "--save-logits", "l.npy"]).exits(0);
+    assert_fails(sandbox.run(verify), "framework", "blind guess");
 }

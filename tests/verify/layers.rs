@@ -6,8 +6,9 @@ use tritpack_ternary::{
     Activations, Attention, FeedForward, HeadOrder, Mixer, Model, Nonlinearity, Pairing, Progress,
     Tensor, views,
 };
-use tritpack_verify::layers::Trace;
+use tritpack_verify::layers::{Excerpt, Trace};
 
+use super::positions::check_excerpt;
 use crate::batches::{open, settings};
 
 const DEPTH: usize = 24;
@@ -15,7 +16,7 @@ const DEPTH: usize = 24;
 const LAYER: usize = 17;
 
 /// A stand-in with its layers repeated to a real model's depth.
-fn deep(name: &str) -> Model {
+pub fn deep(name: &str) -> Model {
     let mut model = open(name).in_gguf_order();
     let layers = &mut model.architecture.as_mut().unwrap().layers;
     let own = layers.len();
@@ -42,14 +43,17 @@ fn deep(name: &str) -> Model {
     model
 }
 
+pub fn load(model: &Model, device: Device) -> Engine {
+    Engine::load(model, &settings(device), &Progress::default()).unwrap()
+}
+
 /// What the check says of an engine that was given `loaded` when it should compute `model`.
 pub fn failures(loaded: &Model, model: &Model, device: Device) -> Vec<String> {
     let progress = Progress::default();
-    let mut engine = Engine::load(loaded, &settings(device), &progress).unwrap();
+    let mut engine = load(loaded, device);
     let tokens: Vec<u32> = (0..48).map(|position| position * 37 % 500).collect();
     let trace = Trace::record(&mut engine, &tokens).unwrap();
     let agreement = trace.check(model, &Ranks::default(), &progress).unwrap();
-    assert_eq!((agreement.batched_tokens, agreement.single_tokens), (45, 3));
     agreement.failures
 }
 
@@ -57,7 +61,7 @@ fn mixer(model: &mut Model, layer: usize) -> &mut Mixer {
     &mut model.architecture.as_mut().unwrap().layers[layer].mixer
 }
 
-fn attention_in(model: &mut Model, layer: usize) -> &mut Attention {
+pub fn attention_in(model: &mut Model, layer: usize) -> &mut Attention {
     let Mixer::Attention(attention) = mixer(model, layer) else { panic!("it is no attention") };
     attention
 }
@@ -119,7 +123,7 @@ const FAULTS: &[Fault] = &[
     ("mistral", |m| attention(m).window = None, "layer 17, attention:"),
     ("mistral", |m| attention(m).window = Some(13), "layer 17, attention:"),
     // Only the last token, which is taken alone, is far enough along to notice this window.
-    ("llama3", |m| attention(m).window = Some(47), "layer 17, attention: for token 47 alone"),
+    ("llama3", |m| attention(m).window = Some(41), "layer 17, attention: at position 41"),
     ("qwen2", |m| rescale(m, "blk.17.attn_v.bias", 0.0), "layer 17, attention:"),
     ("qwen2", |m| edit_floats(m, "blk.17.attn_k.bias", <[f32]>::reverse), "layer 17, attention:"),
     ("bonsai", |m| rescale(m, "blk.17.attn_q_norm.weight", 1.05), "layer 17, attention:"),
@@ -214,6 +218,9 @@ fn assert_no_correct_model_fails(device: Device) {
             model.activations = activations;
             assert_eq!(failures(&model, &model, device), [""; 0], "{}", model.name);
         }
+        let excerpt = Excerpt::of(&model).unwrap();
+        let agreement = check_excerpt(&excerpt, &mut load(&excerpt.model, device));
+        assert_eq!(agreement.failures, [""; 0], "{}", model.name);
     }
 }
 

@@ -35,16 +35,15 @@ fn another_type_over_the_same_bytes_is_damage_and_not_a_quantizer_s_work() {
 }
 
 #[test]
-fn an_edited_key_is_a_named_warning_and_fails_only_against_the_source() {
+fn an_edited_key_of_the_model_fails_unless_the_source_bears_it_out() {
     const KEY: &str = "bitnet-b1.58.rope.freq_base";
     let edit = |raw: &mut Raw| raw.set(KEY, [6_u32.to_le_bytes(), 1e4_f32.to_le_bytes()].concat());
-    let report = verify_changed(edit, &[]).exits(0).json();
-    assert!(warning(&report, "metadata_changed").contains(KEY));
+    assert_fails(verify_changed(edit, &[]), "metadata", KEY);
     let against = ["--against", &testdata("bitnet")];
     assert_fails(verify_changed(edit, &against), "hyperparameters", "rope base");
 
     let describe = |raw: &mut Raw| raw.set("general.license", text("mit"));
-    let report = verify_changed(describe, &against).exits(0).json();
+    let report = verify_changed(describe, &[]).exits(0).json();
     assert!(warning(&report, "metadata_changed").contains("general.license"));
 }
 
@@ -112,8 +111,13 @@ fn another_converter_may_leave_a_stop_token_out_but_not_add_one() {
 }
 
 #[test]
-fn a_pre_tokenizer_that_only_other_engines_know_is_a_usable_edit() {
-    let edit = |raw: &mut Raw| raw.set("tokenizer.ggml.pre", text("tekken"));
-    let report = verify_changed(edit, &[]).exits(0).json();
-    assert!(warning(&report, "metadata_changed").contains("tokenizer.ggml.pre"));
+fn pack_records_an_edit_that_was_meant() {
+    let sandbox = Sandbox::new();
+    let mut raw = Raw::read(sandbox.path(&sandbox.convert("bitnet", "tq1_0")));
+    // Only other engines know this pre-tokenizer, which leaves the model usable.
+    raw.set("tokenizer.ggml.pre", text("tekken"));
+    raw.write(sandbox.path("edited.gguf"));
+    assert_fails(sandbox.run(["verify", "edited.gguf", "--json"]), "metadata", "tritpack pack");
+    sandbox.run(["pack", "edited.gguf", "-o", "meant.gguf", "--verify"]).exits(0);
+    sandbox.run(["verify", "meant.gguf"]).exits(0);
 }

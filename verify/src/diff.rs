@@ -120,9 +120,11 @@ pub fn diff(a: &Model, b: &Model, text: Option<&str>, progress: &Progress) -> Re
         }
     }
     let (pairs, unpaired) = compare::pair_tensors(a, b);
-    report.add_settings("hyperparameters", compare::hyperparameters(a, b)?);
-    report.add_settings("tokenizers", compare::vocabularies(a, b));
-    report.add_settings("chat templates", compare::templates(a, b));
+    let graphs = [a, b].map(|model| model.architecture.as_ref().err());
+    let words = [a, b].map(|model| model.vocabulary.as_ref().err());
+    report.add_settings("architecture", compare::hyperparameters(a, b)?, graphs);
+    report.add_settings("tokenizer", compare::vocabularies(a, b), words);
+    report.add_settings("tokenizer", compare::templates(a, b), words);
     report.settings.extend(unpaired);
     // A tokenizer that only one side has is found by two of the comparisons.
     report.settings.dedup();
@@ -156,10 +158,27 @@ pub fn differing_settings(a: &Model, b: &Model) -> Result<Vec<Setting>> {
 }
 
 impl Difference {
-    fn add_settings(&mut self, what: &str, findings: Option<Findings>) {
+    /// A part that could not be compared, for these `errors`, may hide any difference. So it counts
+    /// as one, unless a side simply lacks it.
+    fn add_settings(
+        &mut self,
+        part: &str,
+        findings: Option<Findings>,
+        errors: [Option<&Error>; 2],
+    ) {
         let Some(findings) = findings else {
-            let message = format!("the {what} were not compared: neither side's are understood");
-            return self.warnings.push(Warning::new(Code::NotCompared, message));
+            let is_missing =
+                |e: &Error| matches!(e.id(), Code::MissingConfig | Code::MissingTokenizer);
+            if let [Some(a), Some(b)] = errors
+                && !is_missing(a)
+                && !is_missing(b)
+            {
+                let [a, b] = [a, b].map(|error| format!("not understood ({error})"));
+                self.settings.push(Setting::new(format!("the {part}"), a, b));
+            }
+            let message = format!("the {part}s were not compared: neither side's is understood");
+            self.warnings.push(Warning::new(Code::NotCompared, message));
+            return self.warnings.dedup_by(|a, b| a.message == b.message);
         };
         self.settings.extend(findings.differences);
         self.notes.extend(findings.notes);

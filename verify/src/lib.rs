@@ -5,7 +5,7 @@
 //! 1. Is the file the source's model? `compare` puts weights, settings and tokenizers side by side.
 //! 2. Does the engine compute that model? `layers` holds each of its steps against the `reference`.
 //! 3. What do rounding and the requested changes cost? That is measured from end to end, and fails
-//!    a file only under a gate that the user gives.
+//!    a file if rounding does not explain it, or under a gate that the user gives.
 //!
 //! This crate is internal. The supported interface is the `tritpack` crate.
 #![forbid(unsafe_code)]

@@ -24,8 +24,8 @@ pub enum Status {
 #[non_exhaustive]
 pub struct Check {
     /// `digests`, `metadata`, `structure`, `tokenizer`, `hyperparameters`, `vocabulary`,
-    /// `template`, `weights`, `decode`, `layers`, `logits`, `loss`, `framework`, `server` or
-    /// `strict`.
+    /// `template`, `weights`, `decode`, `layers`, `logits`, `loss`, `perplexity`, `framework`,
+    /// `server` or `strict`.
     pub name: &'static str,
     /// The answer.
     pub status: Status,
@@ -105,7 +105,7 @@ pub struct Loss {
 pub struct Verification {
     /// Whether no check failed.
     pub passed: bool,
-    /// The checks, in an order that does not change.
+    /// The checks. Look one up by its name, and not by its place.
     pub checks: Vec<Check>,
     /// The mean KL divergence from the reference decoder on the source to the file.
     pub mean_kl: Option<f64>,

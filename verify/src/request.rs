@@ -16,16 +16,25 @@ pub struct Gates {
     pub max_kl: Option<f64>,
     /// The most damage that the requested changes may do, as a mean KL divergence.
     pub max_loss: Option<f64>,
-    /// Whether a setting that was never seen, or a check that could not be made, fails the file.
+    /// The largest perplexity of the text.
+    pub max_perplexity: Option<f64>,
+    /// Whether the file fails on a setting that was never seen, on a check that could not be made,
+    /// and on predicting at chance.
     pub strict: bool,
 }
 
 impl Gates {
     /// Refuses a limit that is no limit.
     pub fn check(&self) -> Result<()> {
-        for (flag, limit) in [("--max-kl", self.max_kl), ("--max-loss", self.max_loss)] {
-            if let Some(limit) = limit.filter(|limit| limit.is_nan() || *limit < 0.0) {
-                return Err(Error::usage(format!("{flag} is {limit}"), "use a limit such as 0.02"));
+        let limits = [
+            ("--max-kl", self.max_kl, 0.0, 0.02),
+            ("--max-loss", self.max_loss, 0.0, 0.02),
+            ("--max-perplexity", self.max_perplexity, 1.0, 50.0),
+        ];
+        for (flag, limit, least, usual) in limits {
+            if let Some(limit) = limit.filter(|limit| limit.is_nan() || *limit < least) {
+                let hint = format!("use a limit of at least {least}, such as {usual}");
+                return Err(Error::usage(format!("{flag} is {limit}"), hint));
             }
         }
         Ok(())

@@ -6,9 +6,9 @@ use tritpack_ternary::{Code, Error, Model, Progress, Result, Warning};
 use tritpack_text::Tokenizer;
 
 use crate::checks::logits::Changed;
+use crate::checks::noise::Noise;
 use crate::checks::weights::{damage, is_damage};
 use crate::checks::{decoding, framework, logits, records, settings, weights};
-use crate::layers::Trace;
 use crate::report::{Check, Status, Verification};
 use crate::request::{Request, Source};
 use crate::text;
@@ -57,14 +57,14 @@ impl Verifier<'_> {
                 return Err(error);
             }
             Err(error) => {
-                self.record(records::metadata(file, None));
+                self.record(records::metadata(file, None, source.is_some()));
                 self.record(Check::failed("structure", damage(error)?));
                 return Ok(Some("the file holds no model".to_owned()));
             }
         };
         self.report.warnings.extend_from_slice(&model.warnings);
         self.report.warnings.extend(tritpack_packer::rotation_warning(&model));
-        self.record(records::metadata(file, Some(&model)));
+        self.record(records::metadata(file, Some(&model), source.is_some()));
 
         let changed = source.as_deref().map(|source| Changed::new(source, &model, self.progress));
         let changed = changed.transpose()?;
@@ -78,15 +78,16 @@ impl Verifier<'_> {
         let reading = reading?;
         self.record(reading.structure);
         self.record(settings::tokenizer(&tokenizer));
-        self.report.checks.extend(reading.weights);
         if let Some(source) = &source {
-            match settings::against(&model, source.quantized.as_ref().unwrap_or(&source.original)) {
+            let source = source.quantized.as_ref().unwrap_or(&source.original);
+            match settings::against(&model, source, self.request.text.unwrap_or(text::BUILT_IN)) {
                 Ok(checks) => self.report.checks.extend(checks),
                 // Rope's divisors are a tensor, and may be the one that cannot be read.
                 Err(_) if !reading.is_readable => {}
                 Err(error) => return Err(error),
             }
         }
+        self.report.checks.extend(reading.weights);
         if !reading.is_readable {
             return Ok(Some("a tensor cannot be read".to_owned()));
         }
@@ -166,20 +167,20 @@ impl Verifier<'_> {
             self.record(check);
             sample = Some(tokens);
         }
-        self.measure(&mut decoder, source, &windows, prompt.is_some())?;
+        // `layers` is made last, and listed before the measures because it can name their cause.
+        let place_of_layers = self.report.checks.len();
+        let noise = Noise { model, rounding: decoder.engine().rounding().clone(), ranks, progress };
+        self.measure(&mut decoder, source, &noise, &windows, prompt.is_some())?;
         if let Some(saved) = request.saved {
-            let max_kl = request.gates.max_kl;
-            self.record(framework::check(&mut decoder, model, saved, max_kl, ranks, progress)?);
+            self.record(framework::check(&mut decoder, &noise, saved, request.gates.max_kl)?);
         }
         if request.server.is_some() && prompt.is_some() {
             let warnings = &mut self.report.warnings;
             let check = server(&mut decoder, model, &windows[0], request, warnings, progress)?;
             self.record(check);
         }
-        let trace = Trace::record(decoder.engine(), &windows[0])?;
-        drop(decoder);
-
-        self.record(decoding::layers(trace, model, ranks, progress)?);
+        let layers = decoding::layers(decoder, model, &windows[0], request.settings, progress)?;
+        self.report.checks.insert(place_of_layers, layers);
         if let Some(tokens) = sample {
             let text = Tokenizer::new(model)?.decode(&tokens)?;
             self.report.sample = Some(text.split_whitespace().collect::<Vec<_>>().join(" "));
@@ -192,6 +193,7 @@ impl Verifier<'_> {
         &mut self,
         decoder: &mut Decoder,
         source: Option<(&mut Source, &Changed)>,
+        noise: &Noise,
         windows: &[Vec<u32>],
         is_text: bool,
     ) -> Result<()> {
@@ -203,7 +205,11 @@ impl Verifier<'_> {
         };
         let source = source.filter(|(_, changed)| is_comparable(changed));
         let changed = source.as_ref().map(|&(_, changed)| changed);
-        let measures = logits::measure(decoder, source, windows, ranks, progress)?;
+        // The noise is measured on the file, so it would also explain how that differs from its source.
+        let is_the_source = self.report.failure().is_none()
+            && changed.is_some_and(|changed| changed.model.activations == noise.model.activations);
+        let noise = Some(noise).filter(|_| is_the_source && request.gates.max_kl.is_none());
+        let measures = logits::measure(decoder, source, noise, windows, ranks, progress)?;
         if let Some(changed) = changed {
             self.report.mean_kl = Some(measures.rounding.mean_kl());
             self.report.top1_agreement = Some(measures.rounding.top1_agreement());
@@ -217,44 +223,46 @@ impl Verifier<'_> {
         }
         if let Some(perplexity) = measures.surprise.perplexity().filter(|_| is_text) {
             self.report.perplexity = Some(perplexity);
+            let limit = request.gates.max_perplexity;
+            self.report.checks.extend(limit.map(|own| logits::gate_perplexity(perplexity, own)));
             let loss = self.report.loss.as_ref();
             self.report.warnings.extend(logits::near_chance(perplexity, vocabulary, loss));
         }
         Ok(())
     }
 
-    /// Lists the checks in their order, with those that could not be made, and gives the verdict.
+    /// Adds the checks that could not be made, and gives the verdict. One that the user asked for
+    /// by an option fails, since its limit would otherwise pass any file.
     fn finish(self, has_source: bool, obstacle: Obstacle) -> Verification {
         let Self { request, mut report, .. } = self;
         let gates = request.gates;
-        let limits_logits =
-            gates.max_kl.is_some() && request.saved.is_none() && request.server.is_none();
-        // Programs may know a check by its place, so a new one goes at the end.
-        let wanted = [
-            ("digests", true),
-            ("structure", true),
-            ("tokenizer", true),
-            ("hyperparameters", has_source),
-            ("vocabulary", has_source),
-            ("template", has_source),
-            ("weights", has_source),
-            ("decode", true),
-            ("logits", has_source || limits_logits),
-            ("server", request.server.is_some()),
-            ("metadata", true),
-            ("layers", true),
+        let is_missing = |name: &&str| report.checks.iter().all(|check| check.name != *name);
+        let reason = |name: &str| match &obstacle {
+            Some(obstacle) => obstacle.as_str(),
+            None if matches!(name, "perplexity" | "server") => "the tokenizer is not understood",
+            None if has_source => "the source cannot be decoded beside the file",
+            None => "it needs the source: name that with --against",
+        };
+        let has_other_kl = request.saved.is_some() || request.server.is_some();
+        let options = [
+            ("logits", gates.max_kl.is_some() && !has_other_kl),
             ("loss", gates.max_loss.is_some()),
+            ("perplexity", gates.max_perplexity.is_some()),
             ("framework", request.saved.is_some()),
+            ("server", request.server.is_some()),
         ];
-        let reason = obstacle.as_deref().unwrap_or(match has_source {
-            true => "the source cannot be decoded beside the file",
-            false => "it needs the source: name that with --against",
-        });
-        let mut made = std::mem::take(&mut report.checks);
-        for (name, _) in wanted.into_iter().filter(|&(_, is_wanted)| is_wanted) {
-            let check = made.extract_if(.., |check| check.name == name).next();
-            report.checks.push(check.unwrap_or_else(|| Check::skipped(name, reason)));
-        }
+        let asked_for: Vec<&str> = options.iter().filter(|own| own.1).map(|own| own.0).collect();
+        let of_source = ["hyperparameters", "vocabulary", "template", "weights", "logits"];
+        let usual = ["tokenizer", "decode", "layers"].into_iter();
+        let usual = usual.chain(of_source.into_iter().filter(|_| has_source));
+        let skipped = usual.filter(|name| !asked_for.contains(name)).filter(is_missing);
+        let skipped = skipped.map(|name| Check::skipped(name, reason(name)));
+        let failed = asked_for.iter().copied().filter(is_missing);
+        let failed = failed
+            .map(|name| Check::failed(name, format!("it could not be made: {}", reason(name))));
+        let missing: Vec<Check> = skipped.chain(failed).collect();
+        report.checks.extend(missing);
+
         let mut seen = std::collections::HashSet::new();
         report.warnings.retain(|warning| seen.insert(warning.message.clone()));
         if gates.strict {
@@ -265,7 +273,7 @@ impl Verifier<'_> {
     }
 }
 
-/// Fails on what is otherwise let pass for want of knowledge.
+/// Fails on what otherwise passes for want of knowledge, and on a model that is of no use.
 fn strict(report: &Verification) -> Check {
     // Nobody asks for a record that another program's file cannot have.
     let was_asked_for = |check: &&Check| !matches!(check.name, "digests" | "metadata");
@@ -273,9 +281,12 @@ fn strict(report: &Verification) -> Check {
         report.checks.iter().filter(|check| check.status == Status::Skipped).filter(was_asked_for);
     let skipped = skipped
         .map(|check| format!("the {} check could not be made: {}", check.name, check.detail));
-    let unknown = report.warnings.iter().filter(|warning| warning.id() == Code::UnknownSetting);
-    let differences = unknown.map(|warning| warning.message.clone()).chain(skipped).collect();
-    Check::of("strict", differences, "every setting is known, and every check was made")
+    let warnings = report.warnings.iter();
+    let warnings =
+        warnings.filter(|own| matches!(own.id(), Code::UnknownSetting | Code::NearChance));
+    let differences = warnings.map(|warning| warning.message.clone()).chain(skipped).collect();
+    let detail = "every setting is known, every check was made, and the model beats chance";
+    Check::of("strict", differences, detail)
 }
 
 #[cfg(feature = "server")]

@@ -1,10 +1,10 @@
 //! The checks that need only the file and the engine: a sample, and each step.
 
-use tritpack_runtime::{Decoder, Footprint, Ranks, Sampler};
+use tritpack_runtime::{Decoder, Engine, Footprint, Sampler, Settings};
 use tritpack_ternary::{Model, Progress, Result};
 
 use crate::Check;
-use crate::layers::{Agreement, Trace};
+use crate::layers::{Agreement, Excerpt, Trace};
 
 const SAMPLE_TOKENS: usize = 32;
 
@@ -27,18 +27,28 @@ pub(crate) fn sample(
     Ok((Check::passed("decode", detail), tokens))
 }
 
-/// The check `layers`.
+/// The check `layers`, on a text made of `tokens`. It frees the decoder before the reference starts.
 pub(crate) fn layers(
-    trace: Trace,
+    mut decoder: Decoder,
     model: &Model,
-    ranks: &Ranks,
+    tokens: &[u32],
+    settings: &Settings,
     progress: &Progress,
 ) -> Result<Check> {
-    let Agreement { steps, batched_tokens, single_tokens, worst_share, failures } =
-        trace.check(model, ranks, progress)?;
+    // A small model would get another layout by itself.
+    let settings = Settings { layout: Some(decoder.footprint().layout), ..settings.clone() };
+    let trace = Trace::record(decoder.engine(), tokens)?;
+    drop(decoder);
+    let mut agreement = trace.check(model, &settings.ranks, progress)?;
+
+    let excerpt = Excerpt::of(model)?;
+    let mut engine = Engine::load(&excerpt.model, &settings, progress)?;
+    agreement.merge(excerpt.check(&mut engine, &settings.ranks, progress)?);
+
+    let Agreement { steps, last_position, worst_share, failures } = agreement;
     let detail = format!(
-        "all {steps} steps match the reference, for {batched_tokens} tokens in a batch and \
-         {single_tokens} alone; the worst uses {:.0}% of its bound",
+        "all {steps} steps match the reference, and each kind of layer up to position \
+         {last_position}; the worst uses {:.0}% of its bound",
         100.0 * worst_share
     );
     Ok(Check::of("layers", failures, detail))

@@ -1,11 +1,12 @@
 //! What rounding and the requested changes cost, from end to end.
 //!
-//! Rounding noise grows with a model's depth and its outliers, so no bound on it holds for every
-//! correct file. These figures are reported, warned of when large, and limited only by the user.
+//! The engine may be as far from the reference as rounding explains. What the user asked for is
+//! reported, warned of when it is large, and limited only by the user.
 
 use tritpack_runtime::{Decoder, Divergence, Ranks, Surprise};
 use tritpack_ternary::{Change, Code, Model, Progress, Result, Warning};
 
+use super::noise::Noise;
 use super::{USUAL_KL, judge};
 use crate::reference::{self, Rows};
 use crate::request::{Known, Source};
@@ -55,6 +56,8 @@ pub(crate) struct Measures {
     pub surprise: Surprise,
     /// From the reference on the changed source to the engine.
     pub rounding: Divergence,
+    /// The total of that divergence that is usual, or that rounding explains.
+    allowed_kl: f64,
     /// From the reference on the source to the reference on the changed source.
     loss: Divergence,
     /// The same from the source under `--absmean` alone.
@@ -64,10 +67,12 @@ pub(crate) struct Measures {
     after: Surprise,
 }
 
-/// Decodes `windows` on the engine and, if there is a source, on the reference too.
+/// Decodes `windows` on the engine and, if there is a source, on the reference too. Without
+/// `noise`, no more than the usual divergence between the two is allowed.
 pub(crate) fn measure(
     decoder: &mut Decoder,
     mut source: Option<(&mut Source, &Changed)>,
+    noise: Option<&Noise>,
     windows: &[Vec<u32>],
     ranks: &Ranks,
     progress: &Progress,
@@ -93,6 +98,7 @@ pub(crate) fn measure(
         }
         decoder.start(tokens.len())?;
         let mut position = 0;
+        let earlier_kl = measures.rounding.total_kl();
         decoder.logits(tokens, |logits| {
             if let Some(truth) = &truth {
                 measures.rounding.add(truth.row(position), logits);
@@ -103,6 +109,12 @@ pub(crate) fn measure(
             }
             Ok(())
         })?;
+        let kl = (measures.rounding.total_kl() - earlier_kl) / tokens.len() as f64;
+        let explained = match (noise, &truth) {
+            (Some(noise), Some(truth)) if kl > USUAL_KL => noise.explained_kl(tokens, truth, kl)?,
+            _ => 0.0,
+        };
+        measures.allowed_kl += explained.max(USUAL_KL) * tokens.len() as f64;
         if let (Some((source, changed)), Some(logits), [_]) = (&mut source, truth, windows)
             && source.has_more_files
         {
@@ -162,19 +174,26 @@ impl Measures {
         Ok(())
     }
 
-    /// The check `logits`, and a warning if nothing limits a large divergence.
+    /// The check `logits`, and a warning if it passes only because rounding explains the divergence.
     pub fn logits(&self, max_kl: Option<f64>) -> (Check, Option<Warning>) {
         let kl = self.rounding.mean_kl();
-        let message = format!(
-            "the file's predictions are a mean KL of {kl:.3} from the reference decoder's. If its \
-             weights and layers passed, the file is right, and this model is unusually sensitive \
-             to rounding, in the engine or in an embedding's type; --max-kl makes that a failure"
-        );
-        let is_large = max_kl.is_none() && kl > USUAL_KL;
-        (
-            judge("logits", self.rounding, max_kl),
-            is_large.then(|| Warning::new(Code::LargeKl, message)),
-        )
+        if max_kl.is_some() || kl <= USUAL_KL {
+            return (judge("logits", self.rounding, max_kl), None);
+        }
+        let allowed = self.allowed_kl / self.rounding.positions as f64;
+        if kl <= allowed {
+            let message = format!(
+                "the file's predictions are a mean KL of {kl:.3} from the reference decoder's. This \
+                 model is unusually sensitive to rounding, which moves the reference about as far; \
+                 --max-kl sets a limit"
+            );
+            return (
+                judge("logits", self.rounding, None),
+                Some(Warning::new(Code::LargeKl, message)),
+            );
+        }
+        let message = format!("mean KL {kl:.6}, above the {allowed:.3} that rounding explains");
+        (Check::failed("logits", message), None)
     }
 
     /// What the changes cost, if there are any.
@@ -223,6 +242,14 @@ pub(crate) fn near_chance(
          and a blind guess has {vocabulary}; {cause}"
     );
     is_near_chance(perplexity, vocabulary).then(|| Warning::new(Code::NearChance, message))
+}
+
+/// The check `perplexity`.
+pub(crate) fn gate_perplexity(perplexity: f64, limit: f64) -> Check {
+    match perplexity <= limit {
+        true => Check::passed("perplexity", format!("{perplexity:.2}, within {limit}")),
+        false => Check::failed("perplexity", format!("{perplexity:.2}, above {limit}")),
+    }
 }
 
 /// The check `loss`, if there is a limit. Without one, a large loss gets a warning.

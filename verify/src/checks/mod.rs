@@ -3,6 +3,7 @@
 pub(crate) mod decoding;
 pub(crate) mod framework;
 pub(crate) mod logits;
+pub(crate) mod noise;
 pub(crate) mod records;
 #[cfg(feature = "server")]
 pub(crate) mod server;

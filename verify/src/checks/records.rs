@@ -9,6 +9,8 @@ use tritpack_ternary::{Code, Model, Progress, ReadAt, Result};
 use super::sharing::Task;
 use crate::Check;
 
+const ARCHITECTURE: &str = "general.architecture";
+
 /// Every tensor that was written is there, with the bytes that it had.
 pub(crate) fn digests(file: &Gguf, ranks: &Ranks, progress: &Progress) -> Result<Check> {
     let stored = file.stored();
@@ -70,9 +72,10 @@ fn without_digests(stored: &[Stored], task: &Task) -> Result<Check> {
 
 /// The metadata and the tensors' shapes are as they were written.
 ///
-/// People edit metadata with other tools, so a changed key fails only if it leaves no usable
-/// model. Whether that is still the source's model is for the checks that compare the two.
-pub(crate) fn metadata(file: &Gguf, model: Option<&Model>) -> Check {
+/// People edit metadata with other tools, and an edit looks just like damage. So a key that the
+/// model depends on may change only if it leaves a usable model, and there is a source to show
+/// that it is still the same one.
+pub(crate) fn metadata(file: &Gguf, model: Option<&Model>, has_source: bool) -> Check {
     let Some(edits) = file.edits() else {
         let reason =
             "the file records no digest of it: another program or an earlier release wrote it";
@@ -86,6 +89,10 @@ pub(crate) fn metadata(file: &Gguf, model: Option<&Model>) -> Check {
     for key in &edits.keys {
         match breakage(key, &edits.keys, model) {
             Some(cause) => differences.push(format!("`{key:.100}` was changed, and {cause}")),
+            None if !has_source && !only_describes(key) => differences.push(format!(
+                "`{key:.100}` was changed after the file was written; if that was meant, \
+                 `tritpack pack` writes a copy that records it"
+            )),
             None => notes.push(format!("`{key:.100}` was changed after the file was written")),
         }
     }
@@ -96,9 +103,14 @@ pub(crate) fn metadata(file: &Gguf, model: Option<&Model>) -> Check {
     Check::of("metadata", differences, detail).with_notes(notes)
 }
 
+/// Whether `key` says something about the model that changes nothing that it does.
+fn only_describes(key: &str) -> bool {
+    let is_general = key.starts_with("general.") && key != ARCHITECTURE;
+    is_general || key.starts_with("quantize.") || key == "tritpack.source"
+}
+
 /// What is wrong with the part of the model that `key` describes, if anything is.
 fn breakage(key: &str, changed: &[String], model: Option<&Model>) -> Option<String> {
-    const ARCHITECTURE: &str = "general.architecture";
     let Some(model) = model else { return Some("the model does not open".to_owned()) };
     if Edits::is_to_record(key) {
         return Some("it is part of the record".to_owned());

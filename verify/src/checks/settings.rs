@@ -24,8 +24,8 @@ pub(crate) fn tokenizer(tokenizer: &Result<Tokenizer>) -> Check {
 }
 
 /// The checks `hyperparameters`, `vocabulary` and `template`. A value that `--set` gave a key is
-/// expected in place of the source's, and noted.
-pub(crate) fn against(file: &Model, source: &Model) -> Result<[Check; 3]> {
+/// expected in place of the source's, and noted. Both must give the same tokens for `text`.
+pub(crate) fn against(file: &Model, source: &Model, text: &str) -> Result<[Check; 3]> {
     let expected = tritpack_packer::with_requested_keys(source, file);
     let requests = file.provenance.requests_since(&source.provenance).into_iter();
     let keys = requests.filter_map(|change| match change {
@@ -45,15 +45,27 @@ pub(crate) fn against(file: &Model, source: &Model) -> Result<[Check; 3]> {
         true => "the chat template equals the source's",
         false => "no chat template differs",
     };
+    let mut vocabularies = compare::vocabularies(file, &expected);
+    if let Some(findings) = vocabularies.as_mut().filter(|found| found.differences.is_empty())
+        && !findings.notes.is_empty()
+    {
+        findings.differences.extend(first_other_token(file, &expected, text));
+    }
     Ok([
         check("hyperparameters", compare::hyperparameters(file, source)?, "all equal the source's"),
-        check(
-            "vocabulary",
-            compare::vocabularies(file, &expected),
-            &but_for(&others, &same_tokens),
-        ),
+        check("vocabulary", vocabularies, &but_for(&others, &same_tokens)),
         check("template", compare::templates(file, &expected), &but_for(&templates, same_template)),
     ])
+}
+
+/// A rule that a file's writer could not record is only a note, until it shows in the text.
+fn first_other_token(file: &Model, source: &Model, text: &str) -> Option<Setting> {
+    let encode = |model| Tokenizer::new(model).and_then(|own| own.encode(text)).ok();
+    let (a, b) = rayon::join(|| encode(file), || encode(source));
+    let (a, b) = a.zip(b)?;
+    let place = (0..a.len().max(b.len())).find(|&place| a.get(place) != b.get(place))?;
+    let [a, b] = [a, b].map(|tokens| tokens.get(place).map_or("missing".into(), u32::to_string));
+    Some(Setting::new(format!("token {place} of the text"), a, b))
 }
 
 /// `detail`, with the `keys` that were set on request.

@@ -3,12 +3,12 @@
 use std::fmt::Debug;
 
 use tritpack_ternary::{
-    Architecture, Attention, DeltaNet, HeadOrder, Layer, Mixer, Model, Result, Rope,
+    Activations, Architecture, Attention, DeltaNet, HeadOrder, Layer, Mixer, Model, Result, Rope,
 };
 
 use super::settings::Weight::{self, Matters};
 use super::settings::{Findings, Setting};
-use super::transforms;
+use super::{transforms, writer};
 use crate::reference::Turning;
 
 /// The keys that describe a file, its storage or its tokenizer, and not its graph.
@@ -42,20 +42,18 @@ pub(crate) fn hyperparameters(a: &Model, b: &Model) -> Result<Option<Findings>> 
     findings.notes.append(&mut comparison.findings.notes);
     findings.differences.extend(unread_settings(a, b).unwrap_or_default().differences);
 
-    // Other converters do not record how activations are rounded.
-    let records_activations = |model: &Model| {
-        model.metadata.as_ref().is_none_or(|keys| keys.value("tritpack.activations").is_some())
-    };
-    if records_activations(a) && records_activations(b) {
-        let is_implied = |model: &Model| model.provenance.has_rule_with_activations();
-        findings.compare(
-            Weight::only_if(!is_implied(a) || !is_implied(b)),
-            "the activation scale",
-            a.activations.name(),
-            b.activations.name(),
-        );
-    }
+    let weight = Weight::only_if(records_activations(a) && records_activations(b));
+    findings.compare(weight, "the activation scale", a.activations.name(), b.activations.name());
     Ok(Some(findings))
+}
+
+/// Other converters have no key for how activations are rounded, and early releases wrote `128`
+/// even where the rule of absmean implies `token`.
+fn records_activations(model: &Model) -> bool {
+    let is_misrecorded = writer::predates_implied_activations(model)
+        && model.provenance.has_rule_with_activations()
+        && model.activations == Activations::Group128;
+    !writer::is_foreign(model) && !is_misrecorded
 }
 
 /// For two checkpoints: compares the settings that tritpack does not understand as they stand.

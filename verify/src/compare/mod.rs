@@ -9,6 +9,7 @@ mod settings;
 mod tensor;
 mod tokenizer;
 mod transforms;
+mod writer;
 
 pub(crate) use hyperparameters::hyperparameters;
 pub(crate) use pairs::{Pair, pair_tensors};

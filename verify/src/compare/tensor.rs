@@ -7,6 +7,13 @@ use tritpack_ternary::{Band, Encoding, Float, Progress, Result, Tensor, bands, s
 
 use super::pairs::Pair;
 
+/// The share by which rounding to F16 may move a scale. The packer refuses to move one further.
+const SCALE_TOLERANCE: f32 = 0.01;
+
+fn is_near(exact: f32, rounded: f32) -> bool {
+    (rounded / exact - 1.0).abs() <= SCALE_TOLERANCE || rounded == exact
+}
+
 /// Whose scales a format may have rounded to F16, which is the one change that a format may make.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ScaleRounding {
@@ -18,7 +25,8 @@ pub(crate) enum ScaleRounding {
 
 impl ScaleRounding {
     fn is_same(self, a: f32, b: f32) -> bool {
-        let is_rounded = |from: f32, to: f32| to != 0.0 && to == f16::from_f32(from).to_f32();
+        let is_rounded =
+            |from: f32, to: f32| to == f16::from_f32(from).to_f32() && is_near(from, to);
         a == b || is_rounded(b, a) || (self == Self::InEither && is_rounded(a, b))
     }
 }
@@ -207,7 +215,11 @@ fn have_equal_bytes(pair: &Pair, rows: Range<usize>) -> Result<bool> {
 fn explains(stored: &Tensor, exact: &Tensor, stored_row: &[f32], exact_row: &[f32]) -> bool {
     let may_change = |own: &Encoding| own.float().is_some() || exact.encoding() != Some(*own);
     let own = stored.encoding().filter(may_change);
-    own.is_some_and(|own| is_within_error(own, stored_row, exact_row))
+    let keeps_scales = || exact_row.iter().zip(stored_row).all(|(&from, &to)| is_near(from, to));
+    own.is_some_and(|own| {
+        let spells_out_trits = exact.is_ternary() && own.float().is_some();
+        is_within_error(own, stored_row, exact_row) && (!spells_out_trits || keeps_scales())
+    })
 }
 
 /// Whether `stored` can be what a quantizer made of the row `exact` in `encoding`.
@@ -256,6 +268,13 @@ fn is_rounded(float: Float, stored: &[f32], exact: &[f32]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_scale_may_be_rounded_to_f16_only_within_a_hundredth() {
+        let is_same = |exact: f32| ScaleRounding::InA.is_same(f16::from_f32(exact).to_f32(), exact);
+        assert!([0.3, 1e-5, 6e-8].into_iter().all(is_same));
+        assert!(![3.1e-8, 8e-8, 1e-6, 1e-9, 1e5].into_iter().any(is_same));
+    }
 
     #[test]
     fn no_type_s_error_explains_a_row_of_zeros() {

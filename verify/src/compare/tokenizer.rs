@@ -6,6 +6,7 @@ use tritpack_ternary::{Model, Segmenter, TokenKind, Vocabulary};
 
 use super::settings::Weight::{self, Matters, Note};
 use super::settings::{Findings, Setting};
+use super::writer::{has_foreign_tokenizer, is_first_release};
 
 pub(crate) const TEMPLATE_KEYS: &str = "tokenizer.chat_template";
 
@@ -23,15 +24,10 @@ fn of_both(
     }
 }
 
-/// Whether another converter wrote the tokenizer. GGUF's own keys cannot say all that ours can.
-fn is_foreign(model: &Model) -> bool {
-    let keys = model.metadata.as_ref();
-    keys.is_some_and(|keys| !keys.iter().any(|(key, _)| key.starts_with("tritpack.tokenizer.")))
-}
-
 /// The stop tokens that another converter names outright, rather than leaving them to be inferred.
 fn keyed_stops(model: &Model) -> Vec<u32> {
-    let id = |key| model.metadata.as_ref().filter(|_| is_foreign(model))?.get(key).ok()?;
+    let id =
+        |key| model.metadata.as_ref().filter(|_| has_foreign_tokenizer(model))?.get(key).ok()?;
     ["tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"]
         .into_iter()
         .filter_map(id)
@@ -40,20 +36,16 @@ fn keyed_stops(model: &Model) -> Vec<u32> {
 
 /// `None` if neither tokenizer is understood and there are no keys to go by.
 pub(crate) fn vocabularies(a: &Model, b: &Model) -> Option<Findings> {
-    let beyond_gguf = Weight::only_if(!is_foreign(a) && !is_foreign(b));
+    let beyond_gguf = Weight::only_if(!has_foreign_tokenizer(a) && !has_foreign_tokenizer(b));
     let wanted = |key: &str| key.starts_with("tokenizer.") && !key.starts_with(TEMPLATE_KEYS);
-    let records_space = |model: &Model| {
-        let keys = model.metadata.as_ref();
-        keys.is_none_or(|keys| keys.value("tritpack.tokenizer.prefix_before_space").is_some())
-    };
-    let space_before_space = Weight::only_if(records_space(a) && records_space(b));
+    let is_first_release = [a, b].map(is_first_release);
     let keyed_stops = [a, b].map(keyed_stops);
     of_both(a, b, wanted, |a, b| {
         let mut comparison = Comparison {
             a,
             b,
             beyond_gguf,
-            space_before_space,
+            is_first_release,
             keyed_stops,
             findings: Findings::default(),
         };
@@ -106,8 +98,8 @@ struct Comparison<'a> {
     b: &'a Vocabulary,
     /// The weight of a difference in what only tritpack's own keys record.
     beyond_gguf: Weight,
-    /// The weight of a difference in that rule, which the first release did not record.
-    space_before_space: Weight,
+    /// For each side, whether it is a file of the first release, which could not record two rules.
+    is_first_release: [bool; 2],
     keyed_stops: [Vec<u32>; 2],
     findings: Findings,
 }
@@ -172,7 +164,9 @@ impl Comparison<'_> {
                         a_after,
                         b_after,
                     );
-                    let weight = self.space_before_space;
+                    // The first release never put that space.
+                    let without = usize::from(*a_before);
+                    let weight = if self.is_first_release[without] { Note } else { beyond_gguf };
                     findings.compare(weight, "the space before a space", a_before, b_before);
                 }
                 self.scores(a, b);
@@ -215,9 +209,10 @@ impl Comparison<'_> {
             || a.kinds.contains(&TokenKind::Byte);
         let weight = Weight::only_if(a.add_bos || in_template("bos_token"));
         findings.compare(weight, "the start token", a.bos, b.bos);
-        // The first release could not record this.
+        // The first release always gave templates the start token.
         let [a_hides, b_hides] = [a, b].map(|words| words.hides_bos_from_templates);
-        let weight = if a_hides { self.beyond_gguf } else { Note };
+        let showing = usize::from(a_hides);
+        let weight = Weight::only_if(in_template("bos_token") && !self.is_first_release[showing]);
         findings.compare(weight, "keeping the start token from templates", a_hides, b_hides);
         let weight = Weight::only_if(!has_bytes || in_template("unk_token"));
         findings.compare(weight, "the unknown token", a.unknown, b.unknown);

@@ -21,6 +21,7 @@ use super::rope::Turning;
 use super::rows::{
     Estimate, ROUNDING, Rows, exponential_error, rms_norm, sigmoid, softmax, sum_over,
 };
+use super::text::Text;
 
 /// A layer's attention, with its small weights.
 pub(super) struct Heads<'a> {
@@ -36,6 +37,7 @@ pub(super) struct Heads<'a> {
 }
 
 /// One head of one token, ready to be used.
+#[derive(Default)]
 struct Head {
     values: Vec<f32>,
     /// How far an engine's may be from each value.
@@ -62,27 +64,34 @@ impl Head {
 }
 
 impl Heads<'_> {
-    /// `projected` has each token's queries, keys and values, from the start of a text.
-    pub fn attend(&self, projected: &Rows) -> Estimate {
+    /// `projected` has the queries, keys and values of every token of `text`. The result has a row
+    /// for each computed one.
+    pub fn attend(&self, projected: &Rows, text: &Text) -> Estimate {
         let Attention { heads, kv_heads, head_size, window, .. } = *self.spec;
-        let tokens = 0..projected.count();
-        let prepare = |token| self.prepare(&self.without_gates(projected.row(token)), token);
-        let prepared: Vec<Vec<Head>> = tokens.clone().into_par_iter().map(prepare).collect();
+        let Text { positions, computed, .. } = text;
+        let prepare = |token| {
+            let is_computed = computed.binary_search(&token).is_ok();
+            self.prepare(&self.without_gates(projected.row(token)), positions[token], is_computed)
+        };
+        let prepared: Vec<Vec<Head>> = (0..positions.len()).into_par_iter().map(prepare).collect();
         let attend = |token: usize, head: usize| {
-            let oldest = window.map_or(0, |window| (token + 1).saturating_sub(window));
+            let end = positions[token] + 1;
+            let start = window.map_or(0, |window| end.saturating_sub(window));
+            let oldest = positions.partition_point(|&position| position < start);
             let key = heads + head / (heads / kv_heads);
             let seen = prepared[oldest..=token].iter();
             let seen: Vec<_> = seen.map(|heads| (&heads[key], &heads[key + kv_heads])).collect();
+            let skipped = end - start - seen.len();
             let mut mixed = simd::dispatch(
                 #[inline(always)]
-                || self.mix(&prepared[token][head], &seen),
+                || self.mix(&prepared[token][head], &seen, skipped),
             );
             if self.spec.gated {
                 mixed.gate(&projected.row(token)[(2 * head + 1) * head_size..]);
             }
             mixed
         };
-        let all = tokens.into_par_iter().flat_map_iter(|token| (0..heads).map(move |h| (token, h)));
+        let all = computed.par_iter().flat_map_iter(|&token| (0..heads).map(move |h| (token, h)));
         let mixed: Vec<Head> = all.map(|(token, head)| attend(token, head)).collect();
         let values = mixed.iter().flat_map(|head| &head.values).copied().collect();
         let bounds = mixed.into_iter().flat_map(|head| head.doubts).collect();
@@ -97,8 +106,9 @@ impl Heads<'_> {
         queries.chain(rest).copied().collect()
     }
 
-    /// A token's heads with their biases, norms and rotation, rounded as they are kept.
-    fn prepare(&self, projected: &[f32], position: usize) -> Vec<Head> {
+    /// A token's heads with their biases, norms and rotation, rounded as they are kept. Its
+    /// queries are empty unless it `is_computed`.
+    fn prepare(&self, projected: &[f32], position: usize, is_computed: bool) -> Vec<Head> {
         let Attention { heads, kv_heads, head_size, .. } = *self.spec;
         let mut row = projected.to_vec();
         for (value, bias) in row.iter_mut().zip(self.biases.iter().flatten()) {
@@ -108,8 +118,11 @@ impl Heads<'_> {
         let angles = self.turning.frequencies.iter().map(|frequency| position as f32 * frequency);
         let turns: Vec<_> = angles.map(|angle| (angle, f64::from(angle).sin_cos())).collect();
         let prepare = |(index, values): (usize, &[f32])| {
-            let mut head = Head { values: values.to_vec(), doubts: vec![0.0; head_size] };
             let is_query = index < heads;
+            if is_query && !is_computed {
+                return Head::default();
+            }
+            let mut head = Head { values: values.to_vec(), doubts: vec![0.0; head_size] };
             if index < heads + kv_heads {
                 if let Some([query_norm, key_norm]) = &self.norms {
                     let weights = if is_query { query_norm } else { key_norm };
@@ -150,20 +163,24 @@ impl Heads<'_> {
         }
     }
 
-    /// The output of one query over the keys and values that it has `seen`.
+    /// The output of one query over the keys and values that it has `seen`, and over so many
+    /// `skipped` positions.
     #[inline(always)]
-    fn mix(&self, query: &Head, seen: &[(&Head, &Head)]) -> Head {
+    fn mix(&self, query: &Head, seen: &[(&Head, &Head)], skipped: usize) -> Head {
         let scale = 1.0 / (query.values.len() as f32).sqrt();
-        let mut scores = Vec::with_capacity(seen.len());
+        let mut scores = Vec::with_capacity(seen.len() + 1);
         for (key, _) in seen {
             scores.push(scale * sum_over(&query.values, &key.values, |q, k| q * k));
         }
+        // The skipped positions each score zero and add nothing, so they count as one.
+        scores.push((skipped as f32).ln());
         let shares = softmax(scores.into_iter());
         let mut out = vec![0.0; query.values.len()];
         for (share, (_, value)) in shares.iter().zip(seen) {
             out.iter_mut().zip(&value.values).for_each(|(out, value)| *out += share * value);
         }
-        let doubts = if self.is_bounded { self.bound(query, seen, &shares, &out) } else { vec![] };
+        let doubts =
+            if self.is_bounded { self.bound(query, seen, skipped, &shares, &out) } else { vec![] };
         Head { values: out, doubts }
     }
 
@@ -172,6 +189,7 @@ impl Heads<'_> {
         &self,
         query: &Head,
         seen: &[(&Head, &Head)],
+        skipped: usize,
         shares: &[f32],
         out: &[f32],
     ) -> Vec<f32> {
@@ -181,6 +199,8 @@ impl Heads<'_> {
         // A score's sum, its scaling and its exponential, as `product.rs` counts them.
         let score_error = 2.0 * (size.sqrt() + 4.0) * ROUNDING;
         let mut share_error = 4.0 * ((seen.len() as f32).sqrt() + 8.0) * ROUNDING;
+        // Equal terms round alike, so their errors add up in full.
+        share_error += skipped as f32 * ROUNDING;
         let mut least_share = 0.0;
         if self.rounding.queries_in_f16 {
             share_error += f16::EPSILON.to_f32() / 2.0;

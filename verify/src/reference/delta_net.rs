@@ -30,7 +30,7 @@ struct Doubted {
 }
 
 /// All that one token does to one head. A doubt of a vector is the length of its error.
-struct Lesson {
+struct Update {
     query: Vec<f32>,
     query_doubt: f32,
     key: Vec<f32>,
@@ -51,7 +51,8 @@ struct Column {
 
 impl Recurrence<'_> {
     /// `projected` has each token's channels, gates, rates and decays, from the start of a text.
-    pub fn run(&self, projected: &Rows) -> Estimate {
+    /// The result has a row for each of the `computed` tokens.
+    pub fn run(&self, projected: &Rows, computed: &[usize]) -> Estimate {
         let DeltaNet { key_heads, value_heads, order, output_order, .. } = *self.spec;
         let sharing = value_heads / key_heads;
         // A head is one of those that share a key head, and each order numbers these otherwise.
@@ -64,29 +65,31 @@ impl Recurrence<'_> {
                 HeadOrder::Grouped => key_head * sharing + sibling,
                 HeadOrder::Tiled => sibling * key_heads + key_head,
             };
-            self.head(projected, head, key_head)
+            self.head(projected, computed, head, key_head)
         };
         let heads: Vec<Estimate> = (0..value_heads).into_par_iter().map(of_output).collect();
         Estimate::side_by_side(&heads)
     }
 
-    fn head(&self, projected: &Rows, head: usize, key_head: usize) -> Estimate {
+    fn head(&self, projected: &Rows, computed: &[usize], head: usize, key_head: usize) -> Estimate {
         let DeltaNet { key_size, value_size, .. } = *self.spec;
         let mut columns = vec![Column { values: vec![0.0; key_size], doubt: 0.0 }; value_size];
         let mut out = Doubted::default();
         for token in 0..projected.count() {
-            let lesson = self.lesson(projected, token, head, key_head);
+            let update = self.update(projected, token, head, key_head);
             let mut answer = Doubted::default();
             simd::dispatch(
                 #[inline(always)]
                 || {
                     for (place, column) in columns.iter_mut().enumerate() {
-                        self.teach(column, place, &lesson, &mut answer);
+                        self.apply(column, place, &update, &mut answer);
                     }
                 },
             );
-            let gates = &projected.row(token)[self.spec.channels() + head * value_size..];
-            self.finish(&answer, gates, &mut out);
+            if computed.binary_search(&token).is_ok() {
+                let gates = &projected.row(token)[self.spec.channels() + head * value_size..];
+                self.finish(&answer, gates, &mut out);
+            }
         }
         Estimate { rows: Rows { values: out.values, width: value_size }, bounds: out.doubts }
     }
@@ -113,7 +116,7 @@ impl Recurrence<'_> {
         2.0 * ((self.spec.key_size as f32).sqrt() + 4.0) * ROUNDING
     }
 
-    fn lesson(&self, projected: &Rows, token: usize, head: usize, key_head: usize) -> Lesson {
+    fn update(&self, projected: &Rows, token: usize, head: usize, key_head: usize) -> Update {
         let spec = self.spec;
         let unit = |first: usize| {
             let Doubted { values, doubts } = self.convolve(projected, token, first, spec.key_size);
@@ -135,31 +138,31 @@ impl Recurrence<'_> {
         let decay = exponent.exp();
         let exponent_doubt = exponent.abs() * exponential_error(biased.min(0.0));
         let decay_doubt = decay * (exponent_doubt + exponential_error(exponent));
-        Lesson { query, query_doubt, key, key_doubt, value, decay, decay_doubt, rate, rate_doubt }
+        Update { query, query_doubt, key, key_doubt, value, decay, decay_doubt, rate, rate_doubt }
     }
 
     /// Updates the column at `place`, and adds its answer to the query.
     #[inline(always)]
-    fn teach(&self, column: &mut Column, place: usize, lesson: &Lesson, answer: &mut Doubted) {
+    fn apply(&self, column: &mut Column, place: usize, update: &Update, answer: &mut Doubted) {
         let old_length = if self.is_bounded { length(&column.values) } else { 0.0 };
-        column.values.iter_mut().for_each(|entry| *entry *= lesson.decay);
-        let value = lesson.value.values[place];
-        let change = lesson.rate * (value - sum_over(&column.values, &lesson.key, |a, b| a * b));
-        column.values.iter_mut().zip(&lesson.key).for_each(|(entry, key)| *entry += key * change);
+        column.values.iter_mut().for_each(|entry| *entry *= update.decay);
+        let value = update.value.values[place];
+        let change = update.rate * (value - sum_over(&column.values, &update.key, |a, b| a * b));
+        column.values.iter_mut().zip(&update.key).for_each(|(entry, key)| *entry += key * change);
         let scale = 1.0 / (self.spec.key_size as f32).sqrt();
-        answer.values.push(scale * sum_over(&column.values, &lesson.query, |a, b| a * b));
+        answer.values.push(scale * sum_over(&column.values, &update.query, |a, b| a * b));
         if self.is_bounded {
-            let kept = lesson.decay * old_length;
+            let kept = update.decay * old_length;
             let new_length = length(&column.values);
-            let recall_doubt = (lesson.key_doubt + self.sum_error()) * kept;
-            let change_doubt = lesson.rate * (lesson.value.doubts[place] + recall_doubt)
-                + lesson.rate_doubt * (value.abs() + kept);
-            let own_doubt = lesson.decay_doubt * old_length
+            let recall_doubt = (update.key_doubt + self.sum_error()) * kept;
+            let change_doubt = update.rate * (update.value.doubts[place] + recall_doubt)
+                + update.rate_doubt * (value.abs() + kept);
+            let own_doubt = update.decay_doubt * old_length
                 + change_doubt
-                + lesson.key_doubt * change.abs()
+                + update.key_doubt * change.abs()
                 + 4.0 * ROUNDING * (kept + change.abs());
-            column.doubt = (lesson.decay * column.doubt).hypot(own_doubt);
-            let query_doubt = (lesson.query_doubt + self.sum_error()) * new_length;
+            column.doubt = (update.decay * column.doubt).hypot(own_doubt);
+            let query_doubt = (update.query_doubt + self.sum_error()) * new_length;
             answer.doubts.push(scale * (column.doubt + query_doubt));
         }
     }

@@ -15,11 +15,13 @@ use super::hadamard;
 use super::product::Input;
 use super::rope::Turning;
 use super::rows::{Estimate, Rows, exponential_error, rms_norm, softmax};
+use super::text::Text;
 use super::witness::{Place, Witness};
 
 pub(crate) struct Reference<'a, W> {
     model: &'a Model,
     architecture: &'a Architecture,
+    text: &'a Text,
     tensors: HashMap<TensorId, &'a Tensor>,
     rounding: &'a Rounding,
     witness: &'a mut W,
@@ -32,6 +34,7 @@ pub(crate) struct Reference<'a, W> {
 impl<'a, W: Witness> Reference<'a, W> {
     pub fn new(
         model: &'a Model,
+        text: &'a Text,
         rounding: &'a Rounding,
         witness: &'a mut W,
         ranks: &'a Ranks,
@@ -39,13 +42,23 @@ impl<'a, W: Witness> Reference<'a, W> {
     ) -> Result<Self> {
         let architecture = model.architecture()?;
         let tensors = model.tensors_by_id()?;
-        Ok(Self { model, architecture, tensors, rounding, witness, ranks, progress, layer: None })
+        Ok(Self {
+            model,
+            architecture,
+            text,
+            tensors,
+            rounding,
+            witness,
+            ranks,
+            progress,
+            layer: None,
+        })
     }
 
-    /// The logits after each token of a text.
-    pub fn logits(mut self, tokens: &[u32]) -> Result<Rows> {
+    /// The logits after each computed token of the text.
+    pub fn logits(mut self) -> Result<Rows> {
         let architecture = self.architecture;
-        let mut stream = self.embed(tokens)?;
+        let mut stream = self.embed()?;
         for (index, layer) in architecture.layers.iter().enumerate() {
             self.layer = Some(index);
             stream = match &layer.mixer {
@@ -76,10 +89,11 @@ impl<'a, W: Witness> Reference<'a, W> {
         self.witness.settle(Place { layer: self.layer, output, step }, estimate)
     }
 
-    fn embed(&mut self, tokens: &[u32]) -> Result<Rows> {
+    fn embed(&mut self) -> Result<Rows> {
+        let tokens = self.text.computed.iter().map(|&token| self.text.tokens[token]);
         let mut rows = Rows::zeros(tokens.len(), self.architecture.width);
         let embedding = self.tensors[&self.id(Slot::Embedding)];
-        for (row, &token) in rows.values.chunks_mut(rows.width).zip(tokens) {
+        for (row, token) in rows.values.chunks_mut(rows.width).zip(tokens) {
             embedding.read_values(token as usize..token as usize + 1, row)?;
         }
         let rotation = self.architecture.hadamard.as_ref();
@@ -177,7 +191,7 @@ impl<'a, W: Witness> Reference<'a, W> {
             biases: None,
             norms: None,
             epsilon: self.architecture.norm_epsilon,
-            turning: Turning::of(self.model, spec, stream.count())?,
+            turning: Turning::of(self.model, spec, self.text.length())?,
             rounding: self.rounding,
             is_bounded: W::IS_BOUNDED,
         };
@@ -188,7 +202,8 @@ impl<'a, W: Witness> Reference<'a, W> {
         if spec.head_norms {
             heads.norms = Some([self.vector(Slot::QueryNorm)?, self.vector(Slot::KeyNorm)?]);
         }
-        let mut mixed = self.settle(Output::Mixed, "attention", heads.attend(&projected));
+        let attended = heads.attend(&projected, self.text);
+        let mut mixed = self.settle(Output::Mixed, "attention", attended);
         if spec.sub_norm {
             mixed = self.norm(mixed, Slot::AttendedNorm)?;
         }
@@ -210,7 +225,8 @@ impl<'a, W: Witness> Reference<'a, W> {
             epsilon: self.architecture.norm_epsilon,
             is_bounded: W::IS_BOUNDED,
         };
-        let mixed = self.settle(Output::Mixed, "the delta-net", recurrence.run(&projected));
+        let answers = recurrence.run(&projected, &self.text.computed);
+        let mixed = self.settle(Output::Mixed, "the delta-net", answers);
         self.add_to(stream, Slot::DeltaOutput, &mixed, "the delta-net's output projection")
     }
 

@@ -11,6 +11,7 @@ mod product;
 mod rope;
 mod rows;
 mod tables;
+mod text;
 mod tiles;
 mod witness;
 
@@ -20,6 +21,7 @@ use tritpack_ternary::{Activations, Change, Model, Progress, Result};
 pub(crate) use self::forward::Reference;
 pub(crate) use self::rope::Turning;
 pub(crate) use self::rows::{Estimate, Rows};
+pub(crate) use self::text::Text;
 pub(crate) use self::witness::{Place, Witness};
 
 /// The logits after each of `tokens`, as the model's authors computed them.
@@ -30,7 +32,23 @@ pub(crate) fn logits(
     progress: &Progress,
 ) -> Result<Rows> {
     let rounding = authors_rounding(model)?;
-    Reference::new(model, &rounding, &mut witness::Alone, ranks, progress)?.logits(tokens)
+    let mut witness = witness::Alone { jitter: None };
+    Reference::new(model, &Text::whole(tokens), &rounding, &mut witness, ranks, progress)?.logits()
+}
+
+/// The logits that a correct engine with this `rounding` could give. Engines sum in different
+/// orders, and each `seed` stands for one.
+pub(crate) fn noisy_logits(
+    model: &Model,
+    tokens: &[u32],
+    rounding: &Rounding,
+    seed: u64,
+    ranks: &Ranks,
+    progress: &Progress,
+) -> Result<Rows> {
+    let model = model.in_gguf_order();
+    let mut witness = witness::Alone { jitter: Some(fastrand::Rng::with_seed(seed)) };
+    Reference::new(&model, &Text::whole(tokens), rounding, &mut witness, ranks, progress)?.logits()
 }
 
 /// The weights that one pass reads, which is what it advances its progress by.

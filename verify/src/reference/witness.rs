@@ -1,8 +1,8 @@
-//! Who hears of each step that the reference takes, and says what it goes on from.
+//! Observes each step of the reference, and supplies the next step's input.
 
 use tritpack_runtime::Output;
 
-use super::rows::{Estimate, Rows};
+use super::rows::{Estimate, ROUNDING, Rows};
 
 /// The result of one step.
 #[derive(Clone, Copy, Debug)]
@@ -17,21 +17,32 @@ pub(crate) trait Witness {
     /// Whether estimates need their bounds.
     const IS_BOUNDED: bool;
 
-    /// Gives the values that the next step is to take.
+    /// Gives the values that the next step is to take. A mixer takes a row for every token of the
+    /// text, and other steps for the computed ones.
     fn settle(&mut self, place: Place, estimate: Estimate) -> Rows;
 
     /// Gives the `used` experts of each token, given its router's `scores`.
     fn choose(&mut self, layer: usize, scores: &Rows, used: usize) -> Vec<usize>;
 }
 
-/// Nobody: the reference goes on from its own results, and is a decoder.
-pub(crate) struct Alone;
+/// The reference goes on from its own results, and so is a decoder.
+pub(crate) struct Alone {
+    /// Moves each result by a few roundings, as another order of summing would.
+    pub jitter: Option<fastrand::Rng>,
+}
 
 impl Witness for Alone {
     const IS_BOUNDED: bool = false;
 
     fn settle(&mut self, _: Place, estimate: Estimate) -> Rows {
-        estimate.rows
+        const ROUNDINGS: f32 = 16.0;
+        let mut rows = estimate.rows;
+        if let Some(random) = &mut self.jitter {
+            for value in &mut rows.values {
+                *value += *value * ROUNDINGS * ROUNDING * (2.0 * random.f32() - 1.0);
+            }
+        }
+        rows
     }
 
     fn choose(&mut self, _: usize, scores: &Rows, used: usize) -> Vec<usize> {
