@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use tritpack_converter::ExportPlan;
-use tritpack_packer::FolderDestination;
-use tritpack_ternary::{Code, ErrorKind, Model};
+use tritpack_packer::{Replacement, StagedFolder};
+use tritpack_ternary::{Code, ErrorKind, Model, text};
 
 use crate::{Context, Error, ExportForm, Progress, Result, Source, Warning};
 
@@ -24,7 +24,8 @@ impl ExportOptions {
         self
     }
 
-    /// Replaces another model's files in the folder. Other files there always stay.
+    /// Replaces another model's files in the folder. Other files there always stay, and so does
+    /// a card with a text of its own.
     #[must_use]
     pub fn force(mut self, force: bool) -> Self {
         self.force = force;
@@ -73,26 +74,61 @@ pub fn export(
     context.install(|| {
         let (model, watch) = source.open_intact(progress)?;
         model.ternary.clone()?;
-        let destination = FolderDestination {
-            path: &path,
+        ExportPlan::check_card(&model.warnings, false)?;
+        let plan = watch.excuse(plan(&model, options.form, progress))?;
+        let inputs = inputs(&model);
+        let rules = Replacement {
+            entry_point: ExportPlan::CONFIG,
+            old_files: &[],
+            inputs: &inputs,
             force: options.force,
-            inputs: &model.files,
-            is_part: ExportPlan::is_part_of_model,
-            keystone: ExportPlan::KEYSTONE,
         };
-        let plan = watch.excuse(ExportPlan::new(&model, options.form, progress))?;
-        let staged = destination.stage(progress)?;
+
+        let staged = StagedFolder::new(&path, progress)?;
         plan.write_settings(staged.path())?;
-        staged.check_replacement(&[ExportPlan::WEIGHTS], progress)?;
+        let early = Replacement { old_files: &plan.old_files(&path)?, ..rules };
+        staged.check(&early, ExportPlan::WEIGHTS, progress)?;
         watch.excuse(plan.write_weights(staged.path(), progress))?;
         read_back(&model, staged.path(), options.form, progress)?;
         watch.check()?;
 
-        let bytes = staged.publish(progress)?;
+        // The folder may have changed while the weights were written.
+        let mut old_files = plan.old_files(&path)?;
+        let replaces_model =
+            !old_files.is_empty() && staged.differs(ExportPlan::WEIGHTS, progress)?;
+        old_files.extend(plan.write_card(staged.path(), &path, replaces_model)?);
+        let bytes = staged.publish(&Replacement { old_files: &old_files, ..rules }, progress)?;
         let dtype = plan.dtype();
         let warnings = model.warnings.iter().cloned().chain(plan.warnings).chain(misnamed(&path));
         Ok(Export { path: path.clone(), bytes, dtype, warnings: warnings.collect() })
     })
+}
+
+/// The plan in `form`, or a refusal that names the forms that do hold the model.
+fn plan(model: &Model, form: ExportForm, progress: &Progress) -> Result<ExportPlan> {
+    let refusal = match ExportPlan::new(model, form, progress) {
+        Err(error) if error.id() == Code::CannotExport => error,
+        outcome => return outcome,
+    };
+    let mut others = Vec::new();
+    for other in ExportForm::ALL.into_iter().filter(|other| *other != form) {
+        match ExportPlan::new(model, other, progress) {
+            Ok(_) => others.push(format!("--as {} for {}", other.name(), other.framework())),
+            Err(error) if error.kind() == ErrorKind::Refused => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Err(refusal.with_hint(match others.is_empty() {
+        true => "no form holds this model, so keep it as GGUF".to_owned(),
+        false => format!("pass {}", text::list(others, "or")),
+    }))
+}
+
+/// The source's weights, and a checkpoint's config, which may describe weights of any name.
+fn inputs(model: &Model) -> Vec<PathBuf> {
+    let weights = model.files.first().filter(|_| model.metadata.is_none());
+    let config = weights.map(|weights| weights.with_file_name(ExportPlan::CONFIG));
+    model.files.iter().cloned().chain(config).collect()
 }
 
 /// Refuses a checkpoint whose settings, tokenizer or template are not those of `model`. Comparing

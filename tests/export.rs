@@ -1,6 +1,8 @@
 //! `tritpack export`: there and back again, what it refuses, and what it does to a folder.
 
+mod folder;
 mod frameworks;
+mod generation;
 mod rotated;
 
 use std::fs;
@@ -24,7 +26,7 @@ fn obstacle(model: &str, form: &str) -> Option<&'static str> {
         ("packed", "catq-moe" | "catq-moe-fused") => Some("does not pack experts"),
         ("packed", _) => Some("and not just one"),
         (_, "bitcpm") => Some("LongRoPE"),
-        (_, "bitnet" | "bitnet-master" | "onebit") => Some("pass --as packed"),
+        (_, "bitnet" | "bitnet-master" | "onebit") => Some("--as packed"),
         (_, "mistral") => Some("with a sliding window"),
         (_, "trilm") => Some("groups of 32"),
         _ => None,
@@ -182,6 +184,21 @@ fn activations_that_the_framework_rounds_otherwise_are_warned_of_and_remembered(
     );
     let report = sandbox.json(["export", "out", "--as", "packed", "-o", "packed"]);
     assert_eq!(report["warnings"], json!([]));
+
+    sandbox.edit("out/config.json", |config| config["tritpack_activations"] = json!("128"));
+    export(&sandbox, "out", "packed", "rounded").refuses("not known to be trained for");
+}
+
+#[test]
+fn a_refusal_names_just_the_forms_that_hold_the_model() {
+    let sandbox = Sandbox::new();
+    for (model, form, hint) in [
+        ("bonsai", "packed", "pass --as floats for transformers or --as mlx for mlx-lm\n"),
+        ("input-norms", "mlx", "pass --as packed for transformers\n"),
+        ("bonsai2", "packed", "no form holds this model"),
+    ] {
+        export(&sandbox, &testdata(model), form, "out").refuses(hint);
+    }
 }
 
 #[test]
@@ -200,7 +217,6 @@ fn a_rerun_is_success_and_another_model_needs_force_which_spares_other_files() {
     export(&sandbox, "tuned", "floats", "out").refuses("--force");
     assert!(contents(&sandbox, "out") == first);
 
-    fs::write(sandbox.path("out/model-00001-of-00002.safetensors"), "stale").unwrap();
     sandbox.run(["export", &catq, "-o", "out", "--force"]).exits(0);
     export(&sandbox, &catq, "floats", "deep/fresh").exits(0);
     let mut wanted = contents(&sandbox, "deep/fresh");

@@ -2,6 +2,8 @@
 //! an earlier output is intact, and running again succeeds and leaves no litter.
 #![cfg(unix)]
 
+mod injection;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
@@ -86,7 +88,7 @@ fn a_signal_at_any_point_leaves_the_old_file_or_the_new() {
         let (hidden, named): (Vec<_>, Vec<_>) =
             names(&sandbox, "out").into_iter().partition(|name| name.starts_with('.'));
         assert!(named.contains(&earlier.0) && (hidden.is_empty() || name == "KILL"), "{hidden:?}");
-        for name in named {
+        for name in named.into_iter().filter(|name| sandbox.path("out").join(name).exists()) {
             let file = (name.clone(), fs::read(sandbox.path("out").join(name)).unwrap());
             assert!(file == earlier || finished.contains(&file), "{}", file.0);
         }
@@ -126,6 +128,59 @@ fn conversions_to_one_output_take_turns() {
     let raced = contents(&sandbox, "out");
     sandbox.run(PACK).exits(0);
     assert!(raced.len() == 2 && raced == contents(&sandbox, "out"));
+}
+
+#[test]
+fn a_file_that_appears_meanwhile_is_kept() {
+    let sandbox = sandbox();
+    let (child, lock) = hold(&sandbox, || {
+        let mut command = sandbox.command(&PACK[..6]);
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    });
+    fs::write(sandbox.path("out/m-TQ1_0.gguf"), "mine").unwrap();
+    drop(lock);
+    finish(child).refuses("--force");
+    assert_eq!(contents(&sandbox, "out"), [("m-TQ1_0.gguf".to_owned(), b"mine".to_vec())]);
+}
+
+/// Starts `command` for two models at once, and gives the runs.
+fn race(sandbox: &Sandbox, command: impl Fn(&str) -> String) -> [Run; 2] {
+    let start = |model: &str| {
+        let mut command = sandbox.command(command(model).split(' '));
+        command.arg(testdata(model)).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    ["catq", "qwen2"].map(start).map(finish)
+}
+
+#[test]
+fn of_two_models_that_race_for_one_output_one_is_there_whole() {
+    for command in ["export -o out", "convert -o out/m.gguf --split-size 60K"] {
+        let alone = ["catq", "qwen2"].map(|model| {
+            let sandbox = Sandbox::new();
+            sandbox.run(command.split(' ').chain([testdata(model).as_str()])).exits(0);
+            contents(&sandbox, "out")
+        });
+        for (force, wanted) in [("", [Some(0), Some(2)]), (" --force", [Some(0); 2])] {
+            let sandbox = Sandbox::new();
+            let mut codes = race(&sandbox, |_| format!("{command}{force}")).map(|run| run.code);
+            let winner = alone.iter().position(|files| *files == contents(&sandbox, "out"));
+            assert_eq!(codes[winner.expect(command)], Some(0));
+            codes.sort();
+            assert_eq!((codes, names(&sandbox, ".")), (wanted, vec!["out".to_owned()]));
+        }
+    }
+}
+
+#[test]
+fn two_models_that_race_for_the_modelfile_never_get_each_other_s() {
+    let sandbox = Sandbox::new();
+    let runs = race(&sandbox, |model| format!("convert --json --for ollama -o out/{model}.gguf"));
+    assert!(runs.iter().any(|run| run.code == Some(0)));
+    for run in runs.iter().filter(|run| run.code == Some(0)) {
+        let output = &run.json()["outputs"][0];
+        let text = fs::read_to_string(sandbox.path(output["modelfile"].as_str().unwrap())).unwrap();
+        assert!(text.contains(&output["path"].as_str().unwrap()["out".len()..]), "{text}");
+    }
 }
 
 #[test]

@@ -112,13 +112,121 @@ fn python_gguf_writes_the_same_keys_for_a_card() {
 }
 
 #[test]
-fn a_card_never_stops_a_conversion_and_never_gives_a_local_path_away() {
-    let deep = format!("---\ntags: {}\n---\n", "[".repeat(100_000));
-    for broken in ["---\nlicense: [mit\n---\n", "---\nlicense: mit\n", &deep] {
-        convert(&with_card("qwen2", broken), "model", &[])
-            .exits(0)
-            .says("`README.md` are left out");
+fn a_licence_that_cannot_be_read_is_refused_until_it_is_stated() {
+    for broken in [
+        &b"---\nlicense: [mit\n---\n"[..],
+        b"---\nlicense: mit\n",
+        b"---\nlicense:mit\n---\n",
+        b"---\nlicense: {id: mit}\n---\n",
+        b"---\nlicense: /home/me/terms\n---\n",
+        b"---\nx: &x {license: mit}\n<<: *x\n---\n",
+        b"---\nlicense: mit\nauthor: Andr\xe9\n---\n",
+        b"-\0-\0-\0\n\0",
+    ] {
+        let sandbox = with_card("qwen2", broken);
+        convert(&sandbox, "model", &[]).refuses("`README.md`").says("--set general.license=");
+        sandbox.run(["export", "model", "-o", "out"]).refuses("`README.md`");
+        assert_eq!(names(&sandbox, "."), ["model"]);
+        convert(&sandbox, "model", &["general.license=mit"]).exits(0);
+        assert_keys(&sandbox, &[("general.license", text("mit"))]);
     }
+    let deep = format!("---\ntags: {}\n---\n", "[".repeat(100_000));
+    convert(&with_card("qwen2", deep), "model", &[]).exits(0).says("`README.md` are left out");
+}
+
+#[test]
+fn no_path_or_credential_of_a_card_enters_a_file_an_export_or_a_warning() {
+    let card = "---
+license: mit
+license_link: https://me:SECRET@example.org/terms?token=SECRET
+model_name: outputs/SECRET
+description: Tuned on C:\\Users\\SECRET\\notes.
+tags: [ternary, 'base_model:adapter:/home/SECRET/base']
+base_model: [~/SECRET, 'file:///SECRET', owner/base, 's3://SECRET/base']
+datasets: [SECRET/notes.jsonl, SECRET.csv, 'https://SECRET@example.org/x']
+---
+";
+    let sandbox = with_card("qwen2", card);
+    let run = convert(&sandbox, "model", &[]).exits(0).says("`license_link`, `model_name`");
+    assert_keys(
+        &sandbox,
+        &[
+            ("general.license.link", text("https://example.org/terms")),
+            ("general.name", text("model")),
+            ("general.base_model.count", number(1)),
+            ("general.dataset.0.repo_url", text("https://example.org/x")),
+        ],
+    );
+    let file = String::from_utf8_lossy(&fs::read(sandbox.path("m.gguf")).unwrap()).into_owned();
+    // Another program's GGUF may have such keys already.
+    let mut raw = Raw::read_as_foreign(sandbox.path("m.gguf"));
+    raw.set("general.name", text("/home/SECRET/out"));
+    raw.set("general.dataset.0.repo_url", text("https://huggingface.co/datasets/data/SECRET.csv"));
+    raw.write(sandbox.path("m.gguf"));
+    sandbox.run(["export", "m.gguf", "-o", "out"]).exits(0);
+    for output in [file, run.stderr, fs::read_to_string(sandbox.path("out/README.md")).unwrap()] {
+        assert!(!output.contains("SECRET"));
+    }
+}
+
+const SCALARS: &str = r#"---
+license: [mit, apache-2.0]
+version: 1.10
+language: no
+model_name: 'It''s: #1'
+author: " a\tb \"c\" \\ \x85\x7f\u2028\uffff é😀 "
+description: |
+  One	tab.
+    ---
+organization: >-
+  Folded
+  lines
+---
+"#;
+
+#[test]
+fn a_card_s_texts_arrive_unchanged_in_any_encoding_and_through_an_export() {
+    let marked = format!("\u{feff}{}", SCALARS.replace('\n', "\r\n"));
+    let wide = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for card in [SCALARS.into(), marked.into_bytes(), wide] {
+        let sandbox = with_card("qwen2", card);
+        sandbox.run(["export", "model", "-o", "out"]).exits(0);
+        for source in ["model", "out"] {
+            assert!(!convert(&sandbox, source, &[]).exits(0).stderr.contains("README"));
+            assert_keys(
+                &sandbox,
+                &[
+                    ("general.license", text("mit,apache-2.0")),
+                    ("general.version", text("1.10")),
+                    ("general.languages", texts(&["no"])),
+                    ("general.name", text("It's: #1")),
+                    ("general.author", text(" a\tb \"c\" \\ \u{85}\u{7f}\u{2028}\u{ffff} é😀 ")),
+                    ("general.description", text("One\ttab.\n  ---\n")),
+                    ("general.organization", text("Folded lines")),
+                ],
+            );
+            fs::remove_file(sandbox.path("m.gguf")).unwrap();
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs TRITPACK_PYTHON with huggingface_hub"]
+fn huggingface_hub_reads_an_exported_card_as_it_reads_the_source_s() {
+    let sandbox = with_card("qwen2", SCALARS);
+    sandbox.run(["export", "model", "-o", "out"]).exits(0);
+    let mut python = Command::new(tool("TRITPACK_PYTHON"));
+    python.args(["-c", include_str!("publish/cards.py")]).current_dir(sandbox.path(""));
+    let mut cards = Run::from(python.output().unwrap()).exits(0).json();
+    // YAML 1.1 makes a number and `false` of these in the source.
+    cards["model"]["version"] = json!("1.10");
+    cards["model"]["language"] = json!(["no"]);
+    cards["out"].as_object_mut().unwrap().remove("size_label").unwrap();
+    assert_eq!(cards["out"], cards["model"]);
+}
+
+#[test]
+fn what_is_wrong_with_a_card_s_body_or_a_sampling_setting_costs_nothing_else() {
     let card =
         b"\xef\xbb\xbf---\r\nlicense: mit\r\nbase_model: [/home/me/base, ./out]\r\n---\r\n\xe9";
     let sandbox = with_card("qwen2", card);
@@ -240,7 +348,7 @@ fn as_released(sandbox: &Sandbox, name: &str) {
 }
 
 #[test]
-fn falcon_e_s_rule_records_its_activations_and_an_earlier_file_still_verifies_and_is_replaced() {
+fn falcon_e_s_rule_records_its_activations_and_an_earlier_file_still_verifies() {
     let sandbox = with_card("falcon-e-master", CARD);
     let command = ["convert", "model", "--absmean=tensor-bf16", "-o", "m.gguf", "--verify"];
     sandbox.run(command).exits(0);
@@ -250,10 +358,6 @@ fn falcon_e_s_rule_records_its_activations_and_an_earlier_file_still_verifies_an
     as_released(&sandbox, "model");
     sandbox.run(["verify", "m.gguf", "--against", "model"]).exits(0);
     sandbox.run(["diff", "m.gguf", "model", "--absmean=tensor-bf16"]).exits(0);
-    sandbox.run(command).exits(0);
-    assert_keys(&sandbox, &today);
-
-    as_released(&sandbox, "a name that the user gave it");
     sandbox.run(command).refuses("--force");
 }
 

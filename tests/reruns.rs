@@ -1,4 +1,4 @@
-//! Writing where an output already is: an earlier release's, or one in another number of parts.
+//! Writing where an output already is: an earlier release's, or one in other parts.
 
 use std::fs;
 
@@ -103,24 +103,40 @@ fn force_removes_the_earlier_output_whatever_its_number_of_parts() {
 }
 
 #[test]
-fn what_force_does_not_cover_stays_and_is_named() {
+fn another_model_in_other_parts_or_compression_needs_force_and_then_goes() {
+    let sandbox = Sandbox::new();
+    let mut models = ["catq", "qwen2"].map(testdata).into_iter().cycle();
+    convert(&sandbox, &models.next().unwrap(), &[]);
+    for options in [&["--zstd"][..], &["--split-size=60K"], &["--split-size=60K", "--zstd"], &[]] {
+        let (model, before) = (models.next().unwrap(), contents(&sandbox, "out"));
+        let command = [&["convert", &model, "-o", "out/m.gguf"], options].concat();
+        sandbox.run(command).refuses("is of another model").says("--force");
+        assert!(contents(&sandbox, "out") == before);
+        let (parts, _) = convert(&sandbox, &model, &[options, &["--force"]].concat());
+        assert_eq!(names(&sandbox, "out"), parts);
+    }
+}
+
+#[test]
+fn the_same_model_the_input_and_other_people_s_files_stay_beside_a_new_output() {
     let sandbox = Sandbox::new();
     let source = testdata("catq");
     let (split, _) = convert(&sandbox, &source, &["--split-size", "60K"]);
-    let (_, warnings) = convert(&sandbox, &source, &[]);
-    assert!(warnings[0].contains(&split[0]) && warnings[0].contains("--force"));
+    assert_eq!(convert(&sandbox, &source, &[]).1, [""; 0]);
+    assert_eq!(names(&sandbox, "out").len(), split.len() + 1);
 
     fs::write(sandbox.path("out/m-00001-of-00077.gguf"), "notes").unwrap();
+    fs::write(sandbox.path("out/m.gguf.zst"), "notes").unwrap();
     fs::copy(sandbox.path("out/m.gguf"), sandbox.path("out/m-00002-of-00088.gguf")).unwrap();
     fs::copy(sandbox.path("out/m.gguf"), sandbox.path("out/m2.gguf")).unwrap();
     let before = names(&sandbox, "out");
     let (_, warnings) = convert(&sandbox, &format!("out/{}", split[0]), &["--force"]);
     assert_eq!(names(&sandbox, "out"), before);
-    assert!(warnings.len() == 3 && warnings[0].contains("it is the input"), "{warnings:?}");
+    assert_eq!(warnings.len(), 3, "{warnings:?}");
 }
 
 #[test]
-fn a_file_from_before_the_rule_on_leading_spaces_keeps_its_tokens_and_is_brought_up_to_date() {
+fn a_file_that_tokenizes_otherwise_keeps_its_tokens_and_needs_force() {
     let sandbox = Sandbox::new();
     let file = sandbox.convert("onebit", "bitcos");
     let tokens =
@@ -133,6 +149,5 @@ fn a_file_from_before_the_rule_on_leading_spaces_keeps_its_tokens_and_is_brought
     raw.write(sandbox.path(&file));
     assert_eq!(tokens().as_array().unwrap().len() + 1, today.as_array().unwrap().len());
     sandbox.run(["verify", &file, "--against", &testdata("onebit")]).exits(0);
-    sandbox.convert("onebit", "bitcos");
-    assert_eq!(tokens(), today);
+    sandbox.run(["convert", &testdata("onebit"), "-o", &file]).refuses("--force");
 }

@@ -1,14 +1,13 @@
 //! `tritpack inspect`.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use tritpack_packer::{check_report, write_report};
 use tritpack_ternary::Code;
 
 use super::console::Outcome;
-use crate::{Absmean, Audit, Context, Detail, Error, InspectOptions, Result, Source, Warning};
+use crate::{Absmean, Audit, Context, Detail, InspectOptions, Result, Source, Warning};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -57,7 +56,7 @@ impl Arguments {
     pub fn run(self, context: &Context) -> Result<Outcome> {
         let sources: Vec<_> =
             self.sources.iter().map(|path| Source::new(path).absmean(self.absmean)).collect();
-        self.html.as_deref().map_or(Ok(()), check_page_path)?;
+        self.html.as_deref().map_or(Ok(()), |path| check_report(path, "html"))?;
         let options = InspectOptions::default().measure_zstd(self.measure_zstd);
         let mut inspection = crate::inspect(&sources, &options, context)?;
 
@@ -67,7 +66,7 @@ impl Arguments {
         let error = inspection.error().cloned();
         let is_empty = inspection.audits().next().is_none();
         let unwritten = self.html.as_deref().filter(|_| !is_empty).and_then(|path| {
-            write_page(path, &inspection.to_html()).err().map(|e| Error::io("write", path, &e))
+            write_report(path, "html", &inspection.to_html(), &context.progress).err()
         });
 
         let detail = if self.tensors { Detail::Tensors } else { Detail::Summary };
@@ -95,37 +94,4 @@ fn over_limit(audit: &Audit, limit: f64) -> Option<Warning> {
     let message =
         format!("`{}` takes {bits:.4} bits per weight, above the limit of {limit}", audit.source);
     (bits > limit).then(|| Warning::new(Code::BitsPerWeightExceeded, message))
-}
-
-fn folder(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// Refuses a wrong path before the audit rather than after it.
-fn check_page_path(path: &Path) -> Result<()> {
-    fs::metadata(folder(path)).map_err(|cause| Error::io("write", path, &cause))?;
-    // In `inspect --html *.gguf` the first model would be taken for the page.
-    let is_page = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("html"));
-    let is_taken = fs::metadata(path).is_ok_and(|old| old.is_dir() || !is_page && old.len() > 0);
-    if is_taken {
-        let message = format!("`{}` exists, and is not an .html file", path.display());
-        return Err(Error::refused(
-            Code::OutputExists,
-            message,
-            "name the page: --html report.html",
-        ));
-    }
-    Ok(())
-}
-
-/// Replaces a file only with a whole page. A pipe or a device is written to as it is.
-fn write_page(path: &Path, page: &str) -> io::Result<()> {
-    if fs::symlink_metadata(path).is_ok_and(|old| !old.is_file()) {
-        return fs::write(path, page);
-    }
-    // A page is for sharing, so it gets the usual permissions, not a temporary file's.
-    let mut file = tempfile::Builder::new().make_in(folder(path), |name| File::create_new(name))?;
-    file.write_all(page.as_bytes())?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(path).map(drop)?)
 }

@@ -1,6 +1,5 @@
 //! `tritpack run`.
 
-use std::fs::File;
 use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
@@ -99,15 +98,13 @@ fn save_logits(
         return decoder.inner.logits(prompt, |_| Ok(()));
     }
     let unwritable = |cause: io::Error| Error::io("write", path, &cause);
-    let folder = path.parent().unwrap_or(Path::new(""));
-    let file = tempfile::Builder::new()
-        .make_in(folder, |path| File::create_new(path))
-        .map_err(unwritable)?;
     let shape = [prompt.len() as u64, decoder.vocabulary_size() as u64];
-    let options = npyz::WriteOptions::<f32>::new().default_dtype().shape(&shape);
-    let mut writer =
-        options.writer(BufWriter::new(file.as_file())).begin_nd().map_err(unwritable)?;
-    decoder.inner.logits(prompt, |row| writer.extend(row.iter().copied()).map_err(unwritable))?;
-    writer.finish().and_then(|()| file.as_file().sync_all()).map_err(unwritable)?;
-    file.persist(path).map(drop).map_err(|failure| unwritable(failure.error))
+    tritpack_packer::check_report(path, "npy")?;
+    tritpack_packer::write_file(path, &context.progress, |file| {
+        let options = npyz::WriteOptions::<f32>::new().default_dtype().shape(&shape);
+        let mut writer = options.writer(BufWriter::new(file)).begin_nd().map_err(unwritable)?;
+        let write_row = |row: &[f32]| writer.extend(row.iter().copied()).map_err(unwritable);
+        decoder.inner.logits(prompt, write_row)?;
+        writer.finish().map_err(unwritable)
+    })
 }

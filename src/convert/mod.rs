@@ -3,22 +3,24 @@
 mod engines;
 mod ollama;
 mod options;
+mod outputs;
 mod report;
 mod unpacked;
 
 pub use options::{ConvertOptions, Embeddings};
 pub(crate) use report::as_text;
 pub use report::{Conversion, Detected, Output};
-use tritpack_converter::Watch;
-use tritpack_packer::{Destination, Plan};
+use tritpack_converter::{ExportPlan, Watch};
+use tritpack_packer::{Plan, Staged};
+use tritpack_ternary::general::LICENSE;
 use tritpack_ternary::{Change, Code, Encoding, Model, Survey, Vocabulary, text};
 pub use unpacked::Unpacked;
 
-use self::engines::{Plans, smallest_for};
-use self::ollama::Modelfile;
+use self::engines::Plans;
 use self::options::Target;
+use self::outputs::Outputs;
 use crate::verify::OutputVerifier;
-use crate::{Context, Error, ErrorKind, Format, FormatAudit, Progress, Result, Source, Warning};
+use crate::{Context, Error, ErrorKind, Format, Progress, Result, Source, Warning};
 
 /// Writes a ternary checkpoint as GGUF, exactly or not at all.
 ///
@@ -75,6 +77,7 @@ pub fn pack(source: &Source, options: &ConvertOptions, context: &Context) -> Res
     })
 }
 
+/// The steps from an opened model to its published files.
 fn write(
     source: &Source,
     watch: &Watch,
@@ -82,90 +85,40 @@ fn write(
     options: &ConvertOptions,
     context: &Context,
 ) -> Result<Conversion> {
-    opened.ternary.clone()?;
     let progress = &context.progress;
+    check_source(opened, options)?;
     let (model, mut warnings) = prepare(opened, options, progress)?;
-    let (surveys, probed) = rayon::join(
-        || tritpack_packer::survey(&model, progress),
-        || opened.vocabulary().map_or(Ok(Vec::new()), tritpack_text::probe_tokenizer),
-    );
-    let surveys = surveys.into_iter().map(Option::transpose).collect::<Result<Vec<_>>>()?;
-    let templates = model.vocabulary().map_or(Vec::new(), tritpack_text::check_templates);
-    warnings.extend(probed?.into_iter().chain(templates).chain(options.output_warning()));
+    let surveys = examine(opened, &model, &mut warnings, progress)?;
+    warnings.extend(options.output_warning());
     let plans = plan(&model, &surveys, options, progress)?;
 
-    let mut report = Conversion {
-        formats: plans.iter().map(|(&f, plan)| (f, FormatAudit::planned(f, plan))).collect(),
-        source: Detected::new(&model, &surveys),
-        dry_run: options.dry_run,
-        outputs: Vec::new(),
-        strict_failure: None,
-        warnings,
-    };
-    let unknown = report.warnings.iter().find(|warning| warning.id() == Code::UnknownSetting);
-    if let Some(warning) = unknown.filter(|_| options.verification.gates.strict) {
-        report.strict_failure = Some(warning.message.clone());
+    let mut report = Conversion::new(&model, &surveys, &plans, options, warnings);
+    if !report.passed() {
         return Ok(report);
     }
-    let mut outputs: Vec<(&Plan, Destination)> = Vec::new();
-    for choice in choose(&plans, &options.target) {
-        match choice {
-            Ok(plan) => outputs.push((plan, options.destination(&model.name, plan.format()))),
-            // A dry run was asked whether the format fits, and "no" is an answer.
-            Err(error) if options.dry_run => {
-                report.warnings.push(Warning::new(error.id(), error.to_string()));
-            }
-            Err(error) => return Err(error),
-        }
-    }
-    report.warn(outputs.iter().flat_map(|(plan, _)| plan.warnings(options.engine())));
-    let for_ollama = outputs.first().filter(|_| options.is_for_ollama());
-    let modelfile = for_ollama.map(|(_, gguf)| Modelfile::new(&model, &gguf.path)).transpose()?;
-    report.warn(modelfile.iter().flat_map(|modelfile| modelfile.warnings.clone()));
-    let describe = |plan, destination, bytes, source: &Detected| Output {
-        unpacked: unpacked::find(plan, &plans, options),
-        modelfile: modelfile.as_ref().map(|modelfile| modelfile.path.clone()),
-        ..Output::new(plan, destination, bytes, source, options.engine())
-    };
-
+    let outputs = Outputs::choose(&model, &plans, options, &mut report)?;
     if options.dry_run {
-        for (plan, destination) in &outputs {
-            let bytes = if destination.zstd {
-                tritpack_packer::measure_zstd(plan, progress)?
-            } else {
-                plan.file_bytes()
-            };
-            report.outputs.push(describe(plan, destination, bytes, &report.source));
-        }
+        report.outputs = outputs.predict(&report.source, progress)?;
         return Ok(report);
     }
-    // A Modelfile that is in the way is refused before the long write, and not only after it.
-    if let Some(Modelfile { path, text, .. }) = &modelfile {
-        outputs[0].1.check_attachment(path, text.as_bytes())?;
-    }
-    let mut staged = tritpack_packer::write(&outputs, progress)?;
-    if let Some(Modelfile { path, text, .. }) = &modelfile {
-        staged[0].attach(path, text.as_bytes())?;
-    }
+    let staged = outputs.write(&mut report, progress)?;
     report.warnings.extend(model.tensors.iter().filter_map(|tensor| tensor.underflow()));
-    let source = source.pinned(watch);
-    let verifier = || OutputVerifier::new(&source, opened, &options.verification, context);
-    let mut verifier = watch.excuse(options.verifies().then(verifier).transpose())?;
-    for ((plan, destination), staged) in outputs.iter().zip(&staged) {
-        let mut output = describe(plan, destination, staged.bytes()?, &report.source);
-        if let Some(verifier) = &mut verifier {
-            let is_last = report.outputs.len() + 1 == outputs.len();
-            let verification = watch.excuse(verifier.verify(staged.path(), is_last))?;
-            report.warn(verification.warnings.iter().cloned());
-            output.verification = Some(verification);
-        }
-        report.outputs.push(output);
+    if options.verifies() {
+        let source = source.pinned(watch);
+        watch.excuse(verify(&source, opened, &staged, options, context, &mut report))?;
     }
     watch.check()?;
     if report.passed() {
-        report.warnings.extend(tritpack_packer::publish(staged, progress)?);
+        outputs.publish(staged, &mut report, progress)?;
     }
     Ok(report)
+}
+
+/// Refuses a source that no file would be true to.
+fn check_source(source: &Model, options: &ConvertOptions) -> Result<()> {
+    source.ternary.clone()?;
+    let states_licence = options.keys.iter().any(|(key, _)| key == LICENSE);
+    ExportPlan::check_card(&source.warnings, states_licence)
 }
 
 /// The model as every format is to store it, and the warnings that apply to it.
@@ -201,6 +154,24 @@ fn change_embeddings(model: &mut Model, encoding: Encoding, progress: &Progress)
     Ok(())
 }
 
+/// Surveys the weights of `model`, and meanwhile tries out its tokenizer and templates.
+fn examine(
+    source: &Model,
+    model: &Model,
+    warnings: &mut Vec<Warning>,
+    progress: &Progress,
+) -> Result<Vec<Option<Survey>>> {
+    let (surveys, probed) = rayon::join(
+        || tritpack_packer::survey(model, progress),
+        || source.vocabulary().map_or(Ok(Vec::new()), tritpack_text::probe_tokenizer),
+    );
+    let surveys = surveys.into_iter().map(Option::transpose).collect::<Result<_>>()?;
+    warnings.extend(probed?);
+    warnings.extend(model.vocabulary().map_or(Vec::new(), tritpack_text::check_templates));
+    Ok(surveys)
+}
+
+/// A plan, or the reason that there is none, for each format that may be chosen.
 fn plan(
     model: &Model,
     surveys: &[Option<Survey>],
@@ -219,12 +190,20 @@ fn plan(
     Format::ALL.iter().filter(is_considered).map(plan).collect()
 }
 
-/// The plan of each file that is asked for.
-fn choose<'a>(plans: &'a Plans, target: &Target) -> Vec<Result<&'a Plan>> {
-    match target {
-        Target::Formats(formats) => {
-            formats.iter().map(|format| plans[format].as_ref().map_err(Clone::clone)).collect()
-        }
-        Target::Engine(engine) => vec![smallest_for(*engine, plans)],
+/// Adds to `report` the verdict on each staged file.
+fn verify(
+    source: &Source,
+    opened: &Model,
+    staged: &[Staged],
+    options: &ConvertOptions,
+    context: &Context,
+    report: &mut Conversion,
+) -> Result<()> {
+    let mut verifier = OutputVerifier::new(source, opened, &options.verification, context)?;
+    for (place, file) in staged.iter().enumerate() {
+        let verification = verifier.verify(file.path(), place + 1 == staged.len())?;
+        report.warn(verification.warnings.iter().cloned());
+        report.outputs[place].verification = Some(verification);
     }
+    Ok(())
 }

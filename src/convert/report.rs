@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
 use tritpack_packer::{Destination, Plan};
-use tritpack_ternary::{Counts, Model, Survey};
+use tritpack_ternary::{Code, Counts, Model, Survey};
 
+use super::ConvertOptions;
+use super::engines::Plans;
 use super::unpacked::Unpacked;
 use crate::{
     Alternative, Engine, EngineBuild, EngineSupport, Format, FormatAudit, Verification, Warning,
@@ -32,6 +34,26 @@ pub struct Conversion {
 }
 
 impl Conversion {
+    /// The report before any output is chosen. A strict conversion may have failed already.
+    pub(super) fn new(
+        model: &Model,
+        surveys: &[Option<Survey>],
+        plans: &Plans,
+        options: &ConvertOptions,
+        warnings: Vec<Warning>,
+    ) -> Self {
+        let unknown = warnings.iter().find(|warning| warning.id() == Code::UnknownSetting);
+        let unknown = unknown.filter(|_| options.verification.gates.strict);
+        Self {
+            formats: plans.iter().map(|(&f, plan)| (f, FormatAudit::planned(f, plan))).collect(),
+            source: Detected::new(model, surveys),
+            dry_run: options.dry_run,
+            outputs: Vec::new(),
+            strict_failure: unknown.map(|warning| warning.message.clone()),
+            warnings,
+        }
+    }
+
     /// Whether nothing failed a verification or a strict conversion. Otherwise no file was kept.
     pub fn passed(&self) -> bool {
         let mut verdicts = self.outputs.iter().flat_map(|output| &output.verification);
@@ -70,7 +92,7 @@ pub struct Detected {
 }
 
 impl Detected {
-    pub(super) fn new(model: &Model, surveys: &[Option<Survey>]) -> Self {
+    fn new(model: &Model, surveys: &[Option<Survey>]) -> Self {
         let mut counts = Counts::default();
         let mut scale_grids = BTreeMap::new();
         for (tensor, survey) in model.tensors.iter().zip(surveys) {

@@ -5,6 +5,8 @@ use crate::Value;
 
 /// The model's name.
 pub const NAME: &str = "general.name";
+/// Its licence.
+pub const LICENSE: &str = "general.license";
 /// Its size class, such as `2.4B`.
 pub const SIZE_LABEL: &str = "general.size_label";
 

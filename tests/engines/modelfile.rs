@@ -51,13 +51,27 @@ fn a_modelfile_names_the_file_its_stop_tokens_and_a_template() {
 }
 
 #[test]
-fn a_template_that_go_would_render_otherwise_is_left_out_with_a_warning() {
+fn a_template_that_go_would_render_otherwise_is_refused_and_both_remedies_work() {
     let shouting = "{% for m in messages %}{{ m.content | upper }}{% endfor %}";
-    for template in [json!(NUMBERED), json!(shouting), json!("{{ oops("), Value::Null] {
-        let (sandbox, report) = convert(template);
-        assert!(warning_codes(&report).contains(&"no_ollama_template"), "{report}");
-        assert!(!modelfile(&sandbox).contains("TEMPLATE"));
+    let sandbox = Sandbox::new();
+    sandbox.copy("llama3", "m");
+    let convert = |more: &[&str]| sandbox.run([&["convert", "m", "-o", "out"], more].concat());
+    for template in [NUMBERED, shouting, "{{ oops("] {
+        sandbox.edit("m/tokenizer_config.json", |config| config["chat_template"] = json!(template));
+        convert(&["--for", "ollama"]).refuses("template");
+        assert_eq!(names(&sandbox, "."), ["m"]);
     }
+    sandbox.edit("m/tokenizer_config.json", |config| config["chat_template"] = json!(NUMBERED));
+    convert(&["--format", "f16"]).exits(0);
+    convert(&["--for", "ollama", "--set", &format!("tokenizer.chat_template={FOLDING}")]).exits(0);
+    assert!(modelfile(&sandbox).contains("TEMPLATE"));
+}
+
+#[test]
+fn a_model_without_a_template_gets_none() {
+    let (sandbox, report) = convert(Value::Null);
+    assert!(warning_codes(&report).contains(&"no_ollama_template"), "{report}");
+    assert!(!modelfile(&sandbox).contains("TEMPLATE"));
 }
 
 #[test]

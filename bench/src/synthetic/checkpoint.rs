@@ -14,6 +14,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use sentencepiece_model::{ModelProto, ModelType, NormalizerSpec, SentencePiece, TrainerSpec};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
+use tritpack_packer::{Replacement, StagedFolder};
 use tritpack_ternary::{Code, Error, Float, Progress, Result, limits, text};
 
 use super::pieces::pieces;
@@ -49,9 +50,10 @@ impl Checkpoint {
     pub fn write(&self, folder: &Path, progress: &Progress) -> Result<u64> {
         limits::LAYERS.check(self.layers as u64)?;
         limits::TOKENS.check(self.vocabulary as u64)?;
-        fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder, &cause))?;
-        let is_empty = folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-        if !is_empty && !holds_synthetic_checkpoint(folder) {
+        let staged = StagedFolder::new(folder, progress)?;
+        let is_ours = holds_synthetic_checkpoint(folder);
+        let mut entries = folder.read_dir().into_iter().flatten().flatten();
+        if !is_ours && entries.any(|entry| !staged.path().starts_with(entry.path())) {
             let message = format!("`{}` holds other files", folder.display());
             return Err(Error::refused(Code::OutputExists, message, "name a new or empty folder"));
         }
@@ -61,15 +63,16 @@ impl Checkpoint {
             ("tokenizer_config.json", format!("{settings:#}\n").into_bytes()),
             ("tokenizer.model", self.tokenizer().encode_to_vec()),
         ] {
-            let path = folder.join(name);
+            let path = staged.path().join(name);
             fs::write(&path, content).map_err(|cause| Error::io("write", &path, &cause))?;
         }
-        let partial = folder.join("model.partial");
-        let path = folder.join("model.safetensors");
-        let size = self.write_weights(&partial, progress).inspect_err(|_| {
-            fs::remove_file(&partial).ok();
+        let size = self.write_weights(&staged.path().join("model.safetensors"), progress)?;
+        let rules =
+            Replacement { entry_point: "config.json", old_files: &[], inputs: &[], force: is_ours };
+        staged.publish(&rules, progress).map_err(|error| match error.id() {
+            Code::OutputExists => error.with_hint("name a new or empty folder"),
+            _ => error,
         })?;
-        fs::rename(&partial, &path).map_err(|cause| Error::io("write", &path, &cause))?;
         Ok(size)
     }
 
@@ -203,8 +206,6 @@ impl Checkpoint {
                 progress.advance(weights.as_flattened().len() as u64)?;
             }
         }
-        // Without this, the system would still be writing the file while a converter is timed on it.
-        file.sync_all().map_err(unwritable)?;
         Ok((header.len() + metadata.data_len()) as u64)
     }
 }

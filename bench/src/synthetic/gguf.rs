@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tritpack_packer::{Destination, Format, Plan, PlanOptions};
-use tritpack_ternary::{Progress, Result, Segmenter, Vocabulary};
+use tritpack_ternary::{Code, Progress, Result, Segmenter, Vocabulary};
 
 use super::pieces::pieces;
 use super::{Published, model};
@@ -41,7 +41,11 @@ pub fn write_gguf(published: Published, path: &Path, progress: &Progress) -> Res
     let surveys = surveys.collect::<Result<Vec<_>>>()?;
     let plan = Plan::new(&model, &surveys, Format::Q2_0, &PlanOptions::default(), progress)?;
     let destination = Destination { path: path.to_owned(), zstd: false, force: false };
-    let staged = tritpack_packer::write(&[(&plan, destination)], progress)?;
-    tritpack_packer::publish(staged, progress)?;
+    let staged = tritpack_packer::write(&[(&plan, destination)], progress);
+    let published = staged.and_then(|staged| tritpack_packer::publish(staged, progress));
+    published.map_err(|error| match error.id() {
+        Code::OutputExists | Code::InvalidPath => error.with_hint("name a new file"),
+        _ => error,
+    })?;
     Ok(plan.file_bytes())
 }

@@ -5,108 +5,187 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 use std::rc::Rc;
 
-use saphyr_parser::{Event, Parser, ScalarStyle, ScanError};
+use saphyr_parser::{Event, Parser, ScalarStyle};
 
 /// How much of a card is read. Front matter with hundreds of benchmark results has a tenth of it.
 const MAX_BYTES: u64 = 1 << 20;
 
-/// The texts under each top-level key. One text counts as a list of itself.
+/// The texts under each top-level key.
 #[derive(Default)]
-pub(super) struct FrontMatter(HashMap<String, Texts>);
+pub(crate) struct FrontMatter {
+    values: HashMap<String, Rc<Texts>>,
+    has_body: bool,
+}
 
-type Texts = Rc<[String]>;
+/// A value as a list of texts. One text counts as a list of itself.
+#[derive(Default)]
+struct Texts {
+    items: Vec<String>,
+    /// Whether the value has more to it, such as a mapping.
+    is_partial: bool,
+}
 
-impl FrontMatter {
-    /// Reads the card at `path`, or says why it cannot be read.
-    pub(super) fn read(path: &Path) -> Result<Self, String> {
-        let mut start = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut start));
-        read.map_err(|cause| cause.to_string())?;
-        Self::of_card(&encoding_rs::UTF_8.decode(&start).0)
-    }
+/// Why a card cannot be read.
+#[derive(Debug)]
+pub(crate) struct Unread {
+    pub(crate) cause: String,
+    /// Whether a licence may be among what is lost.
+    pub(crate) may_state_licence: bool,
+}
 
-    fn of_card(card: &str) -> Result<Self, String> {
-        let mut parts = card.trim_start().lines();
-        let is_fence = |line: &str| line.trim_end() == "---";
-        if !parts.next().is_some_and(is_fence) {
-            return Ok(Self::default());
-        }
-        let length = parts.clone().position(is_fence).ok_or("its front matter has no end")?;
-        // Published cards indent with tabs, which YAML forbids.
-        let yaml = parts.take(length).collect::<Vec<_>>().join("\n").replace('\t', "  ");
-        Self::parse(&yaml).map_err(|cause| format!("its front matter is not YAML: {cause}"))
-    }
-
-    fn parse(yaml: &str) -> Result<Self, ScanError> {
-        let events = Parser::new_from_str(yaml).map(|event| event.map(|(event, _)| event));
-        let mut events = events.collect::<Result<Vec<_>, _>>()?.into_iter();
-        let mut front_matter = Self::default();
-        // The stream and the document start first.
-        if !matches!(events.nth(2), Some(Event::MappingStart(..))) {
-            return Ok(front_matter);
-        }
-        let mut anchors = HashMap::new();
-        while let Some(key) = next_node(&mut events, &mut anchors) {
-            let texts = next_node(&mut events, &mut anchors).unwrap_or_default();
-            front_matter.0.extend(key.first().map(|key| (key.clone(), texts)));
-        }
-        Ok(front_matter)
-    }
-
-    /// The texts under the first of `keys` that has any.
-    pub(super) fn texts(&self, keys: &[&str]) -> &[String] {
-        let mut lists = keys.iter().filter_map(|key| self.0.get(*key));
-        lists.find(|texts| !texts.is_empty()).map_or(&[], |texts| texts)
+impl Unread {
+    pub(crate) fn whole(cause: impl ToString) -> Self {
+        Self { cause: cause.to_string(), may_state_licence: true }
     }
 }
 
-/// The texts of the next node, or `None` at the end of the mapping. What is nested more deeply
-/// than the items of a list is passed over.
+impl FrontMatter {
+    /// Reads the card at `path`, if there is one.
+    pub(crate) fn read(path: &Path) -> Result<Option<Self>, Unread> {
+        match path.symlink_metadata() {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+            _ if !path.metadata().map_err(Unread::whole)?.is_file() => {
+                return Err(Unread::whole("it is not a file"));
+            }
+            _ => {}
+        }
+        let mut start = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut start));
+        read.map_err(Unread::whole)?;
+        // This heeds the byte-order mark of UTF-16 too.
+        let (card, _, has_errors) = encoding_rs::UTF_8.decode(&start);
+        if card.chars().take(4).any(|c| c == '\0') {
+            return Err(Unread::whole("it is neither UTF-8, nor UTF-16 with a byte-order mark"));
+        }
+        // YAML forbids a NUL, so bytes that are no text then count only in the front matter.
+        let card = if has_errors { card.replace('\u{fffd}', "\0").into() } else { card };
+        Self::of_card(&card).map(Some)
+    }
+
+    pub(crate) fn of_card(card: &str) -> Result<Self, Unread> {
+        let card = card.replace("\r\n", "\n").replace('\r', "\n");
+        let mut lines = card.trim_start().split_inclusive('\n');
+        let is_fence = |line: &str| line.trim_end() == "---";
+        if !lines.next().is_some_and(is_fence) {
+            return Ok(Self { has_body: !card.trim().is_empty(), ..Self::default() });
+        }
+        let has_end = lines.clone().any(is_fence);
+        let yaml: String = lines.by_ref().take_while(|line| !is_fence(line)).collect();
+        let unread = |cause: String| Unread {
+            cause: format!("its front matter {cause}"),
+            may_state_licence: yaml.to_lowercase().contains("licen"),
+        };
+        if !has_end {
+            return Err(unread("has no end".to_owned()));
+        }
+        if yaml.contains('\0') {
+            return Err(unread("is not UTF-8 text".to_owned()));
+        }
+        // The last line break belongs to the closing line, as the Hub's reader has it.
+        let yaml = yaml.strip_suffix('\n').unwrap_or(&yaml);
+        // Published cards indent with tabs, which YAML forbids.
+        let values = parse(yaml).or_else(|_| parse(&indent_with_spaces(yaml))).map_err(unread)?;
+        Ok(Self { values, has_body: lines.any(|line| !line.trim().is_empty()) })
+    }
+
+    /// The texts under the first of `keys` that has any.
+    pub(crate) fn texts(&self, keys: &[&str]) -> &[String] {
+        let mut lists = keys.iter().filter_map(|key| Some(&self.values.get(*key)?.items[..]));
+        lists.find(|texts| !texts.is_empty()).unwrap_or_default()
+    }
+
+    /// Whether [`texts`](Self::texts) leaves out some of what is under `key`.
+    pub(super) fn is_partial(&self, key: &str) -> bool {
+        self.values.get(key).is_some_and(|value| value.is_partial)
+    }
+
+    /// Whether the card has a text for people.
+    pub(crate) fn has_body(&self) -> bool {
+        self.has_body
+    }
+}
+
+fn indent_with_spaces(yaml: &str) -> String {
+    let indent = |line: &str| {
+        let text = line.trim_start_matches([' ', '\t']);
+        line[..line.len() - text.len()].replace('\t', "  ") + text
+    };
+    yaml.split_inclusive('\n').map(indent).collect()
+}
+
+fn parse(yaml: &str) -> Result<HashMap<String, Rc<Texts>>, String> {
+    let events = Parser::new_from_str(yaml).map(|event| event.map(|(event, _)| event));
+    let events = events.collect::<Result<Vec<_>, _>>();
+    let mut events = events.map_err(|cause| format!("is not YAML: {cause}"))?.into_iter();
+    let mut values = HashMap::new();
+    // The stream and the document start first.
+    match events.nth(2) {
+        Some(Event::MappingStart(..)) => {}
+        None => return Ok(values),
+        Some(_) => return Err("is not a mapping of keys to values".to_owned()),
+    }
+    let mut anchors = HashMap::new();
+    while let Some(key) = next_node(&mut events, &mut anchors) {
+        let texts = next_node(&mut events, &mut anchors).unwrap_or_default();
+        values.extend(key.items.first().map(|key| (key.clone(), texts)));
+    }
+    match values.contains_key("<<") {
+        true => Err("merges a mapping with `<<`".to_owned()),
+        false => Ok(values),
+    }
+}
+
+/// The texts of the next node, or `None` at the end of the mapping.
 fn next_node<'a>(
     events: &mut impl Iterator<Item = Event<'a>>,
-    anchors: &mut HashMap<usize, Texts>,
-) -> Option<Texts> {
-    let (anchor, texts): (usize, Texts) = match events.next()? {
-        Event::Alias(anchor) => return Some(anchors.get(&anchor).cloned().unwrap_or_default()),
-        Event::Scalar(value, style, anchor, _) => {
-            (anchor, text(&value, style).into_iter().collect())
+    anchors: &mut HashMap<usize, Rc<Texts>>,
+) -> Option<Rc<Texts>> {
+    let opaque = || Texts { items: Vec::new(), is_partial: true };
+    let (anchor, texts) = match events.next()? {
+        Event::Alias(anchor) => {
+            return Some(anchors.get(&anchor).cloned().unwrap_or_else(|| opaque().into()));
         }
-        Event::SequenceStart(anchor, _) => (anchor, texts_within(events).into()),
+        Event::Scalar(value, style, anchor, _) => {
+            (anchor, Texts { items: Vec::from_iter(text(&value, style)), is_partial: false })
+        }
+        Event::SequenceStart(anchor, _) => (anchor, texts_within(events)),
         Event::MappingStart(anchor, _) => {
             texts_within(events);
-            (anchor, Texts::default())
+            (anchor, opaque())
         }
         _ => return None,
     };
+    let texts = Rc::new(texts);
     anchors.insert(anchor, texts.clone());
     Some(texts)
 }
 
 /// Reads to the end of the collection that has just started, and gives its own scalars.
-fn texts_within<'a>(events: &mut impl Iterator<Item = Event<'a>>) -> Vec<String> {
-    let mut texts = Vec::new();
+fn texts_within<'a>(events: &mut impl Iterator<Item = Event<'a>>) -> Texts {
+    let mut texts = Texts::default();
     let mut depth = 0;
     for event in events {
         match event {
-            Event::Scalar(value, style, ..) if depth == 0 => texts.extend(text(&value, style)),
+            Event::Scalar(value, style, ..) if depth == 0 => {
+                texts.items.extend(text(&value, style))
+            }
             Event::SequenceStart(..) | Event::MappingStart(..) => depth += 1,
             Event::SequenceEnd | Event::MappingEnd if depth == 0 => break,
             Event::SequenceEnd | Event::MappingEnd => depth -= 1,
-            _ => {}
+            _ => texts.is_partial = true,
         }
     }
     texts
 }
 
-/// A scalar's text, unless it is null or empty.
+/// A scalar's text, unless it is null or blank.
 fn text(value: &str, style: ScalarStyle) -> Option<String> {
     let is_null = style == ScalarStyle::Plain && matches!(value, "~" | "null" | "Null" | "NULL");
-    let value = value.trim();
-    (!is_null && !value.is_empty()).then(|| value.to_owned())
+    (!is_null && !value.trim().is_empty()).then(|| value.to_owned())
 }
 
 #[cfg(test)]
@@ -122,5 +201,6 @@ mod tests {
         assert_eq!(front_matter.texts(&["same"]), ["no", "en"]);
         assert_eq!(front_matter.texts(&["license", "name", "model-index", "version"]), ["1.10"]);
         assert_eq!(front_matter.texts(&["tags"]), ["a"]);
+        assert!(front_matter.is_partial("tags") && !front_matter.is_partial("same"));
     }
 }

@@ -1,19 +1,27 @@
 //! The `general.*` keys of a checkpoint, from its model card and its `generation_config.json`.
 //!
-//! None of them changes the model, so nothing here is refused: what cannot be read is warned of.
+//! Opening a checkpoint refuses no card, since none changes the model. What is left out is warned
+//! of, and whoever writes the model anew calls [`check`] first.
 
 mod front_matter;
+pub(crate) mod generation;
+mod private;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
-use tritpack_ternary::general::{NAME, SAMPLING, SIZE_LABEL};
-use tritpack_ternary::limits::SETTINGS_BYTES;
-use tritpack_ternary::{Code, Metadata, Tensor, Warning};
+use tritpack_ternary::general::{LICENSE, NAME, SIZE_LABEL};
+use tritpack_ternary::{Code, Error, ErrorKind, Metadata, Result, Tensor, Warning, text};
 
-use self::front_matter::FrontMatter;
+pub(crate) use self::front_matter::FrontMatter;
+use self::front_matter::Unread;
 use crate::files::CARD;
-use crate::json::Document;
+
+/// How the warning starts that [`check`] makes a refusal of.
+const LICENCE_LOST: &str = "the licence and the other facts in";
+
+/// What a card says of its licence.
+pub(crate) const LICENCE_NAMES: [&str; 3] = ["license", "license_name", "license_link"];
 
 /// Each key that holds a text, with its names in a card. The first name is the usual one.
 pub(crate) const TEXTS: &[(&str, &[&str])] = &[
@@ -25,7 +33,7 @@ pub(crate) const TEXTS: &[(&str, &[&str])] = &[
     ("general.basename", &["basename", "model_basename"]),
     ("general.finetune", &["finetune", "model_finetune"]),
     (SIZE_LABEL, &["size_label", "model_size_label"]),
-    ("general.license", &["license"]),
+    (LICENSE, &["license"]),
     ("general.license.name", &["license_name"]),
     ("general.license.link", &["license_link"]),
     ("general.source.url", &["url", "model_url"]),
@@ -47,6 +55,17 @@ pub(crate) struct Related {
     pub(crate) names: &'static [&'static str],
     /// What comes before a work's id in its address.
     pub(crate) home: &'static str,
+}
+
+impl Related {
+    /// The Hub's id of the work at `address`, if it is there.
+    pub(crate) fn id<'a>(&self, address: &'a str) -> Option<&'a str> {
+        address.strip_prefix(self.home).filter(|id| id.splitn(2, '/').all(is_name))
+    }
+}
+
+fn is_name(part: &str) -> bool {
+    part.starts_with(char::is_alphanumeric) && !part.contains(['/', '\\', ':', '?', '#', '@'])
 }
 
 pub(crate) const RELATED: &[Related] = &[
@@ -73,33 +92,95 @@ pub(crate) fn read(
     keys.set_text(NAME, name);
     keys.set_text("general.type", "model");
     keys.set_text(SIZE_LABEL, size_label(tensors));
-    let card = folder.join(CARD);
-    if card.is_file() {
-        match FrontMatter::read(&card) {
-            Ok(front_matter) => add_front_matter(&front_matter, &mut keys),
-            Err(cause) => warnings.push(unread(&cause)),
+    match FrontMatter::read(&folder.join(CARD)) {
+        Ok(None) => {}
+        Ok(Some(card)) => warnings.extend(add_front_matter(&card, &mut keys)),
+        Err(Unread { cause, may_state_licence: true }) => warnings.push(unread(&cause)),
+        Err(Unread { cause, .. }) => {
+            let message = format!("the facts in `{CARD}` are left out: {cause:.300}");
+            warnings.push(Warning::new(Code::CardUnread, message));
         }
     }
-    add_sampling(folder, &mut keys, warnings);
+    // The tokenizer's reader refuses a file that is damaged.
+    let outcome = generation::read(folder, &mut keys, warnings);
+    if let Some(fault) = outcome.err().filter(|error| error.kind() != ErrorKind::Refused) {
+        warnings.push(Warning::new(Code::Io, fault.to_string()));
+    }
     keys
 }
 
 /// The warning for a card that is there but of no use.
 pub(crate) fn unread(cause: &str) -> Warning {
-    let message = format!("the licence and the other facts in `{CARD}` are left out: {cause:.300}");
-    Warning::new(Code::CardUnread, message)
+    Warning::new(Code::CardUnread, format!("{LICENCE_LOST} `{CARD}` are left out: {cause:.300}"))
 }
 
-fn add_front_matter(card: &FrontMatter, keys: &mut Metadata) {
+/// Refuses to write a model whose `warnings` say that it would lose its way of generating, or its
+/// licence unless the user `states_licence`.
+pub fn check(warnings: &[Warning], states_licence: bool) -> Result<()> {
+    warnings.iter().try_for_each(|warning| match warning.id() {
+        Code::Io => Err(Error::fault(Code::Io, &warning.message, "try again")),
+        Code::CardUnread if warning.message.starts_with(LICENCE_LOST) && !states_licence => {
+            let hint = format!(
+                "correct or download `{CARD}`, or state the licence with `tritpack convert --set \
+                 {LICENSE}=ID`, where an empty ID means none"
+            );
+            Err(Error::refused(Code::CardUnread, &warning.message, hint))
+        }
+        _ => Ok(()),
+    })
+}
+
+/// The keys of a card that do not arrive as they were written.
+#[derive(Default)]
+pub(crate) struct Omissions {
+    private: BTreeSet<&'static str>,
+    nested: BTreeSet<&'static str>,
+}
+
+impl Omissions {
+    /// As much of `text`, a value of `key`, as may be shared.
+    pub(crate) fn screen(&mut self, key: &'static str, text: &str) -> Option<String> {
+        let public = private::public(text);
+        if public.as_deref() != Some(text) {
+            self.private.insert(key);
+        }
+        public
+    }
+
+    /// The texts that may be shared under the first of `names` that has any.
+    fn texts(&mut self, card: &FrontMatter, names: &[&'static str]) -> Vec<String> {
+        self.nested.extend(names.iter().filter(|name| card.is_partial(name)));
+        let Some(name) = names.iter().find(|name| !card.texts(&[name]).is_empty()) else {
+            return Vec::new();
+        };
+        card.texts(&[name]).iter().filter_map(|text| self.screen(name, text)).collect()
+    }
+
+    /// Names the keys, and never their values: logs are shared too.
+    pub(crate) fn warnings(&self, place: &str) -> impl Iterator<Item = Warning> {
+        let kinds = [
+            (&self.private, "what looks like a local path or a credential"),
+            (&self.nested, "what is neither a text nor a list of texts"),
+        ];
+        kinds.into_iter().filter(|(keys, _)| !keys.is_empty()).map(move |(keys, what)| {
+            let keys = text::list(keys.iter().map(|key| format!("`{key}`")), "and");
+            Warning::new(Code::CardUnread, format!("{what} is left out of {keys} in {place}"))
+        })
+    }
+}
+
+fn add_front_matter(card: &FrontMatter, keys: &mut Metadata) -> Vec<Warning> {
+    let mut omissions = Omissions::default();
     for (key, names) in TEXTS {
-        if let texts @ [_, ..] = card.texts(names) {
+        let texts = omissions.texts(card, names);
+        if !texts.is_empty() {
             keys.set_text(*key, texts.join(","));
         }
     }
     for (key, names) in LISTS {
         let mut seen = HashSet::new();
-        let items = names.iter().flat_map(|name| card.texts(&[name]));
-        let items: Vec<&String> = items.filter(|item| seen.insert(*item)).collect();
+        let items = names.iter().flat_map(|name| omissions.texts(card, &[name]));
+        let items: Vec<String> = items.filter(|item| seen.insert(item.clone())).collect();
         if !items.is_empty() {
             keys.set_texts(key, items);
         }
@@ -107,8 +188,13 @@ fn add_front_matter(card: &FrontMatter, keys: &mut Metadata) {
     for related in RELATED {
         // A merge has a few parents, and a mixture of data some dozens of parts.
         const MOST: usize = 1000;
-        let works = card.texts(related.names).iter().map(|work| fields(work, related.home));
-        let works: Vec<_> = works.filter(|fields| !fields.is_empty()).take(MOST).collect();
+        let mut works = Vec::new();
+        for work in omissions.texts(card, related.names).iter().take(MOST) {
+            match fields(work.trim(), related) {
+                Some(fields) => works.push(fields),
+                None => _ = omissions.private.insert(related.names[0]),
+            }
+        }
         if !works.is_empty() {
             keys.set_count(format!("{}.count", related.key), works.len());
         }
@@ -118,25 +204,29 @@ fn add_front_matter(card: &FrontMatter, keys: &mut Metadata) {
             }
         }
     }
+    let mut warnings: Vec<Warning> = omissions.warnings(&format!("`{CARD}`")).collect();
+    if omissions.private.contains("license") || omissions.nested.contains("license") {
+        let message =
+            format!("{LICENCE_LOST} `{CARD}` are not whole: `license` is no licence's id");
+        warnings.push(Warning::new(Code::CardUnread, message));
+    }
+    warnings
 }
 
-/// What is known of a work from its id or its address. Trainers also write the folder that they
-/// loaded a model from, which is nobody else's business and gives nothing.
-fn fields(work: &str, home: &str) -> Vec<(&'static str, String)> {
-    let id = work.strip_prefix(home).unwrap_or(work);
-    let is_name =
-        |part: &str| part.starts_with(char::is_alphanumeric) && !part.contains(['/', '\\', ':']);
+/// What is known of a work from its id or its address. Anything else is a place of the author's.
+fn fields(work: &str, related: &Related) -> Option<Vec<(&'static str, String)>> {
+    let id = related.id(work).unwrap_or(work);
     match id.split_once('/') {
-        Some((owner, name)) if is_name(owner) && is_name(name) => vec![
+        Some((owner, name)) if is_name(owner) && is_name(name) && !id.contains(' ') => Some(vec![
             ("name", title(name)),
             ("organization", title(owner)),
-            ("repo_url", format!("{home}{id}")),
-        ],
-        None if is_name(id) => vec![("name", title(id))],
+            ("repo_url", format!("{}{id}", related.home)),
+        ]),
+        None if is_name(id) => Some(vec![("name", title(id))]),
         _ if work.starts_with("https://") || work.starts_with("http://") => {
-            vec![("repo_url", work.to_owned())]
+            Some(vec![("repo_url", work.to_owned())])
         }
-        _ => Vec::new(),
+        _ => None,
     }
 }
 
@@ -169,24 +259,5 @@ fn size_label(tensors: &[Tensor]) -> String {
     match tensors.iter().map(experts_in).max() {
         Some(experts @ 2..) => format!("{experts}x{number:.decimals$}{letter}"),
         _ => format!("{number:.decimals$}{letter}"),
-    }
-}
-
-fn add_sampling(folder: &Path, keys: &mut Metadata, warnings: &mut Vec<Warning>) {
-    // The tokenizer's reader reports a file that is damaged.
-    let Ok(generation) = Document::read(folder, "generation_config.json", SETTINGS_BYTES) else {
-        return;
-    };
-    for sampling in SAMPLING {
-        let setting = sampling.setting.map(|name| generation.root().at(name));
-        let Some(setting) = setting.filter(|setting| setting.is_set()) else { continue };
-        match setting.value.as_f64().and_then(|number| sampling.holds.number(number)) {
-            Some(value) => _ = keys.set(sampling.key, value),
-            None => {
-                let cause = setting.invalid(&sampling.holds.expected());
-                warnings
-                    .push(Warning::new(Code::SettingIgnored, format!("{cause}; it is left out")));
-            }
-        }
     }
 }

@@ -1,66 +1,60 @@
 //! A model's `general.*` keys and stop tokens as a model card and a `generation_config.json`.
 
+use regex_lite::Regex;
 use serde_json::{Value, json};
-use tritpack_ternary::general::{NAME, SAMPLING, SIZE_LABEL, Type};
-use tritpack_ternary::{Metadata, Model, Vocabulary};
+use tritpack_ternary::general::{LICENSE, NAME, SIZE_LABEL};
+use tritpack_ternary::{Metadata, Result, Vocabulary, Warning};
 
-use super::{File, decimal, json_file};
-use crate::card::{LISTS, RELATED, Related, TEXTS};
-use crate::files::CARD;
+use super::decimal;
+use crate::card::{LISTS, Omissions, RELATED, Related, TEXTS, generation};
 
-pub(super) fn files(model: &Model, vocabulary: &Vocabulary) -> Vec<File> {
-    let keys = model.metadata.as_deref().unwrap_or(&model.card);
-    let generation = ("generation_config.json", json_file(&generation(keys, vocabulary)));
-    let card = front_matter(keys).map(|text| (CARD, text.into_bytes()));
-    [generation].into_iter().chain(card).collect()
-}
-
-fn generation(keys: &Metadata, vocabulary: &Vocabulary) -> Value {
-    let mut settings = json!({});
-    for sampling in SAMPLING {
-        let (Some(name), Some(value)) = (sampling.setting, keys.value(sampling.key)) else {
-            continue;
-        };
-        let number = match sampling.holds {
-            // llama.cpp turns top-k off with any number below one, and transformers with zero.
-            Type::Integer(_) => value.as_i64().map(|whole| json!(whole.max(0))),
-            _ => value.as_f64().map(|real| json!(decimal(real as f32))),
-        };
-        settings[name] = json!(number);
-        // transformers will not save the other settings without this one.
-        settings["do_sample"] = json!(true);
-    }
-    if settings["temperature"] == 0.0 {
-        settings = json!({ "do_sample": false });
-    }
+pub(super) fn generation_config(keys: &Metadata, vocabulary: &Vocabulary) -> Result<Vec<u8>> {
+    let mut settings = generation::settings(keys, decimal)?;
     super::config::add_token_ids(&mut settings, vocabulary);
-    settings
+    // A bias may be infinite, and transformers reads that from this file only as Python spells it.
+    let tagged = Regex::new(r#"\{\s*"__float__": "(-?Infinity|NaN)"\s*\}"#).expect("it is valid");
+    Ok(tagged.replace_all(&format!("{settings:#}\n"), "$1").into_owned().into_bytes())
 }
 
-/// A card that is all front matter, if there is more to say than a name and a size. The values are
-/// JSON, which is YAML too and needs no further thought about quoting.
-fn front_matter(keys: &Metadata) -> Option<String> {
+/// A card that is all front matter, if there is more to say than a name and a size. A GGUF's keys
+/// may be from any program, so they are screened as a card's are.
+pub(super) fn card(keys: &Metadata, warnings: &mut Vec<Warning>) -> Option<String> {
+    let mut omissions = Omissions::default();
     let mut facts = Vec::new();
     for (key, names) in TEXTS {
         let text = keys.value(key).and_then(|value| value.as_str());
-        facts.extend(text.map(|text| (*key, names[0], json!(text))));
+        let Some(text) = text.and_then(|text| omissions.screen(key, text)) else { continue };
+        // A GGUF joins several licences with commas, and the Hub wants a list.
+        let is_list = *key == LICENSE && text.contains(',') && !text.contains(' ');
+        facts.push((*key, names[0], if is_list { text.split(',').collect() } else { json!(text) }));
     }
-    for (key, names) in LISTS {
-        let items = keys.get::<Vec<&str>>(key).ok().flatten();
-        facts.extend(items.map(|items| (*key, names[0], json!(items))));
+    let lists = LISTS.iter().map(|(key, names)| (*key, names[0], keys.get(key).ok().flatten()));
+    let related = RELATED.iter().map(|list| (list.key, list.names[0], Some(ids(keys, list))));
+    for (key, name, items) in lists.chain(related) {
+        let items = items.into_iter().flatten();
+        let items: Vec<String> = items.filter_map(|item| omissions.screen(key, item)).collect();
+        facts.extend((!items.is_empty()).then(|| (key, name, json!(items))));
     }
-    for related in RELATED {
-        let ids = ids(keys, related);
-        facts.extend((!ids.is_empty()).then(|| (related.key, related.names[0], json!(ids))));
-    }
+    warnings.extend(omissions.warnings("the source's keys"));
     let is_worth_it = facts.iter().any(|(key, ..)| ![NAME, SIZE_LABEL].contains(key));
-    let lines: String = facts.iter().map(|(_, name, value)| format!("{name}: {value}\n")).collect();
-    is_worth_it.then(|| format!("---\n{lines}---\n"))
+    let line = |(_, name, value): &(_, _, Value)| format!("{name}: {}\n", yaml(value));
+    is_worth_it.then(|| format!("---\n{}---\n", facts.iter().map(line).collect::<String>()))
+}
+
+/// JSON is YAML, once the characters are escaped that YAML 1.1 forbids or takes for line breaks.
+fn yaml(value: &Value) -> String {
+    let escape = |c: char| match c {
+        '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}' => {
+            format!("\\u{:04x}", u32::from(c))
+        }
+        _ => c.to_string(),
+    };
+    value.to_string().chars().map(escape).collect()
 }
 
 /// The Hub accepts only its own ids in these lists.
 fn ids<'a>(keys: &'a Metadata, related: &Related) -> Vec<&'a str> {
     let addresses = keys.iter().filter(|(key, _)| key.starts_with(related.key));
     let addresses = addresses.filter(|(key, _)| key.ends_with(".repo_url"));
-    addresses.filter_map(|(_, address)| address.as_str()?.strip_prefix(related.home)).collect()
+    addresses.filter_map(|(_, address)| related.id(address.as_str()?)).collect()
 }

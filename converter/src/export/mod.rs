@@ -3,9 +3,11 @@
 //! `config` and `tokenizer` write what `graph` and the tokenizer's reader read, and `card` what the
 //! card's reader does. `tensors` gives the tensors a checkpoint's names and order, `storage` finds
 //! a form in which no value changes, and `weights` streams them into one safetensors file.
+//! `occupant` decides what the export may replace.
 
 mod card;
 mod config;
+mod occupant;
 mod pieces;
 mod rope;
 mod storage;
@@ -15,15 +17,15 @@ mod transforms;
 mod weights;
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde_json::Value;
 use tritpack_ternary::{Activations, Architecture, Code, Error, Model, Progress, Result, Warning};
 
+use self::occupant::OldCard;
 use self::storage::Layout;
-use crate::container::{ENTRY_POINTS, holds_weights};
-use crate::files::{TEMPLATES, is_setting};
+use crate::files::CARD;
 
 /// How an exported checkpoint stores its ternary weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +54,9 @@ impl ExportForm {
 // For tritpack's own crates. These are not part of the supported interface.
 #[doc(hidden)]
 impl ExportForm {
+    /// Every form.
+    pub const ALL: [Self; 3] = [Self::Floats, Self::Packed, Self::Mlx];
+
     /// The library that loads it.
     pub fn framework(self) -> &'static str {
         match self {
@@ -62,12 +67,8 @@ impl ExportForm {
 
     /// The error for a model that this form would change.
     pub fn refusal(self, reason: impl fmt::Display) -> Error {
-        let hint = match self {
-            Self::Floats => "docs/exporting.md lists what each form holds; keep this model as GGUF",
-            _ => "pass --as floats, for transformers; docs/exporting.md lists what each form holds",
-        };
         let message = format!("`{}` cannot hold this model exactly: {reason}", self.name());
-        Error::refused(Code::CannotExport, message, hint)
+        Error::refused(Code::CannotExport, message, "keep this model as GGUF")
     }
 }
 
@@ -75,8 +76,7 @@ impl FromStr for ExportForm {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let mut forms = [Self::Floats, Self::Packed, Self::Mlx].into_iter();
-        forms.find(|form| form.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+        Self::ALL.into_iter().find(|form| form.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
             Error::usage(format!("`{name}` is no form of checkpoint"), "use floats, packed or mlx")
         })
     }
@@ -84,8 +84,10 @@ impl FromStr for ExportForm {
 
 /// Everything about an exported checkpoint that is known before it is written.
 pub struct ExportPlan {
-    /// The name and the content of each file but that of the weights.
+    form: ExportForm,
+    /// The name and the content of each file but the weights' and the card.
     files: Vec<File>,
+    card: Option<String>,
     layout: Layout,
     /// What the user should know about the checkpoint.
     pub warnings: Vec<Warning>,
@@ -93,7 +95,7 @@ pub struct ExportPlan {
 
 impl ExportPlan {
     /// The file without which a folder is no checkpoint.
-    pub const KEYSTONE: &str = "config.json";
+    pub const CONFIG: &str = "config.json";
     /// The file of the weights.
     pub const WEIGHTS: &str = "model.safetensors";
 
@@ -108,12 +110,21 @@ impl ExportPlan {
         config::add_storage(&mut config, model, &layout, form);
         transforms::add(architecture, &mut config, &mut layout)?;
 
+        let mut warnings = Vec::from_iter(layout.warning());
+        warnings.extend(check_activations(model, form)?);
+        warnings.extend(drafts_warning(architecture));
+        let keys = model.metadata.as_deref().unwrap_or(&model.card);
+        let card = card::card(keys, &mut warnings);
         let mut files = tokenizer::files(vocabulary);
-        files.extend(card::files(model, vocabulary));
-        files.push((Self::KEYSTONE, json_file(&config)));
-        let warnings = layout.warning().into_iter().chain(activations_warning(model, form));
-        let warnings = warnings.chain(drafts_warning(architecture)).collect();
-        Ok(Self { files, warnings, layout })
+        files.push(("generation_config.json", card::generation_config(keys, vocabulary)?));
+        files.push((Self::CONFIG, json_file(&config)));
+        Ok(Self { form, files, card, layout, warnings })
+    }
+
+    /// Refuses a model whose `warnings` say that a copy would lose its way of generating, or its
+    /// licence unless the user `states_licence`.
+    pub fn check_card(warnings: &[Warning], states_licence: bool) -> Result<()> {
+        crate::card::check(warnings, states_licence)
     }
 
     /// The type of the checkpoint's floats, as its config names it.
@@ -121,25 +132,34 @@ impl ExportPlan {
         config::dtype(self.layout.widest())
     }
 
-    /// Writes all files but that of the weights into `folder`.
+    /// Writes all files but the weights' and the card into `folder`.
     pub fn write_settings(&self, folder: &Path) -> Result<()> {
-        self.files.iter().try_for_each(|(name, content)| {
-            let path = folder.join(name);
-            std::fs::write(&path, content).map_err(|cause| Error::io("write", &path, &cause))
-        })
+        self.files.iter().try_for_each(|(name, content)| write(&folder.join(name), content))
+    }
+
+    /// Writes the card into `folder`, unless the one in `destination` stays. Gives the name of a
+    /// card there that has to go. It is another model's if the export `replaces_model`.
+    pub fn write_card(
+        &self,
+        folder: &Path,
+        destination: &Path,
+        replaces_model: bool,
+    ) -> Result<Option<PathBuf>> {
+        if self.old_card(destination, replaces_model)? == OldCard::Stays {
+            return Ok(None);
+        }
+        self.card.iter().try_for_each(|card| write(&folder.join(CARD), card.as_bytes()))?;
+        Ok(replaces_model.then(|| CARD.into()))
     }
 
     /// Writes the file of the weights into `folder`.
     pub fn write_weights(&self, folder: &Path, progress: &Progress) -> Result<()> {
         weights::write(&self.layout, &folder.join(Self::WEIGHTS), progress)
     }
+}
 
-    /// Whether a file of this name, left beside an export, would be read as part of its model.
-    pub fn is_part_of_model(name: &str) -> bool {
-        let is_shard = ["model", "pytorch_model"].iter().any(|start| name.starts_with(start))
-            && holds_weights(Path::new(name));
-        is_shard || is_setting(name) || name == TEMPLATES || ENTRY_POINTS.contains(&name)
-    }
+fn write(path: &Path, content: &[u8]) -> Result<()> {
+    std::fs::write(path, content).map_err(|cause| Error::io("write", path, &cause))
 }
 
 /// The name and the content of a file.
@@ -155,17 +175,22 @@ fn decimal(value: f32) -> f64 {
 }
 
 /// Only transformers' BitNet layers round activations, and always with one scale for a token.
-fn activations_warning(model: &Model, form: ExportForm) -> Option<Warning> {
-    let cause = match (model.activations == Activations::Token, form == ExportForm::Packed) {
-        (true, false) => "was trained with int8 activations, and here they stay floats",
-        (false, true) => {
-            "is not known to be trained with int8 activations, and here they are rounded"
+/// Leaving the rounding out only removes noise, but adding it can ruin a model that has outliers.
+fn check_activations(model: &Model, form: ExportForm) -> Result<Option<Warning>> {
+    match (model.activations == Activations::Token, form == ExportForm::Packed) {
+        (true, false) => {
+            let message = format!(
+                "the model was trained with int8 activations, and here they stay floats, so {} \
+                 will give slightly other logits",
+                form.framework()
+            );
+            Ok(Some(Warning::new(Code::ActivationsDiffer, message)))
         }
-        _ => return None,
-    };
-    let framework = form.framework();
-    let message = format!("the model {cause}, so {framework} will give slightly other logits");
-    Some(Warning::new(Code::ActivationsDiffer, message))
+        (false, true) => Err(form.refusal(
+            "its layers round activations to int8, which the model is not known to be trained for",
+        )),
+        _ => Ok(None),
+    }
 }
 
 fn drafts_warning(architecture: &Architecture) -> Option<Warning> {

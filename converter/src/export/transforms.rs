@@ -14,17 +14,15 @@ const ROTATED_BLOCKS: std::ops::RangeInclusive<usize> = 512..=8192;
 pub(super) fn check(architecture: &Architecture, form: ExportForm) -> Result<()> {
     if architecture.input_norms.is_some() && form != ExportForm::Packed {
         let reason = "only transformers' BitNet layers have the norms of `use_rms_norm`";
-        return Err(form.refusal(reason).with_hint("pass --as packed"));
+        return Err(form.refusal(reason));
     }
     let Some(hadamard) = &architecture.hadamard else { return Ok(()) };
     if form != ExportForm::Mlx {
-        return Err(form
-            .refusal("transformers has no Hadamard rotation")
-            .with_hint("pass --as mlx"));
+        return Err(form.refusal("transformers has no Hadamard rotation"));
     }
     if !architecture.family.has(Feature::DeltaNets) || !ROTATED_BLOCKS.contains(&hadamard.block) {
         let reason = "mlx-lm has a Hadamard rotation only for Qwen3.5, in blocks of 512 to 8192";
-        return Err(form.refusal(reason).with_hint("keep this model as GGUF"));
+        return Err(form.refusal(reason));
     }
     Ok(())
 }
@@ -50,7 +48,7 @@ fn add_rotation(hadamard: &Hadamard, config: &mut Value, layout: &mut Layout) ->
         let stored = layout.tensors.iter().find(|(tensor, _)| tensor.name == name);
         let Some((matrix, Storage::Mlx(ROTATED_GROUP))) = stored else {
             let reason = "mlx-lm rotates only ternary matrices with a scale for each 128 weights";
-            let refusal = ExportForm::Mlx.refusal(reason).with_hint("keep this model as GGUF");
+            let refusal = ExportForm::Mlx.refusal(reason);
             return Err(refusal.in_tensor(&name));
         };
         let path = name.trim_end_matches(".weight");

@@ -73,7 +73,8 @@ fn rules_left_out(generation: Node) -> Option<Warning> {
     let rules = rules.filter(|rule| rule.is_set() && !neutral.contains(rule.value));
     let names = text::list(rules.map(|rule| format!("`{}`", rule.key)), "and");
     let message = format!(
-        "`{}` forbids or forces tokens with {names}, which tritpack neither applies nor writes",
+        "`{}` forbids or forces tokens with {names}, which only an export keeps: no engine \
+         applies that to a GGUF",
         generation.file
     );
     (!names.is_empty()).then(|| Warning::new(Code::SettingIgnored, message))

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use tritpack_ternary::{Code, Error, Progress, Result};
 
 use super::earlier;
+use super::stale::Stale;
+use crate::publish::{Change, is_among};
 use crate::{Plan, names};
 
 /// Where and how a plan is to be written.
@@ -27,13 +29,13 @@ impl Destination {
 
     /// Refuses to put `contents` at `path`, beside the output, if something else is there.
     pub fn check_attachment(&self, path: &Path, contents: &[u8]) -> Result<()> {
-        let Ok(existing) = path.metadata() else { return Ok(()) };
-        if !existing.is_file() {
-            return Err(not_a_file(path));
-        }
-        let is_same = existing.len() == contents.len() as u64
-            && std::fs::read(path).is_ok_and(|old| old == contents);
-        if is_same || self.force { Ok(()) } else { Err(exists(path)) }
+        let change = Change::new(path, Some(path))?;
+        let is_same = || {
+            let is_as_long = path.metadata().is_ok_and(|old| old.len() == contents.len() as u64);
+            let old = is_as_long.then(|| std::fs::read(path)).transpose();
+            Ok(old.map_err(|cause| Error::io("read", path, &cause))?.as_deref() == Some(contents))
+        };
+        if self.force || !change.replaces() || is_same()? { Ok(()) } else { Err(change.refusal()) }
     }
 
     /// Refuses what can be seen to fail before anything is written.
@@ -41,41 +43,29 @@ impl Destination {
         let paths = self.parts(plan);
         let mut resized = None;
         for (path, part) in paths.iter().zip(plan.parts.iter()) {
-            let Ok(existing) = path.metadata() else { continue };
-            let shown = path.display();
-            if !existing.is_file() {
-                return Err(not_a_file(path));
+            let change = Change::new(path, Some(path))?;
+            if is_among(path, &plan.model.files)? {
+                let message = format!("the output `{}` is the input", path.display());
+                let hint = "write elsewhere with -o";
+                return Err(Error::refused(Code::OutputIsInput, message, hint));
             }
-            let is_input = |input: &PathBuf| same_file::is_same_file(input, path).unwrap_or(false);
-            if plan.model.files.iter().any(is_input) {
-                let message = format!("the output `{shown}` is the input");
-                return Err(Error::refused(
-                    Code::OutputIsInput,
-                    message,
-                    "write elsewhere with -o",
-                ));
-            }
-            if !self.force && !self.zstd && existing.len() != part.bytes {
-                resized.get_or_insert(path);
+            if !self.zstd && path.metadata().is_ok_and(|old| old.len() != part.bytes) {
+                resized.get_or_insert(change);
             }
         }
-        match resized {
-            Some(path) if !earlier::resembles(&paths[0], plan, progress)? => Err(exists(path)),
-            _ => Ok(()),
+        if self.force {
+            return Ok(());
         }
+        if let Some(change) = resized
+            && !earlier::resembles(&paths[0], plan, progress)?
+        {
+            return Err(change.refusal());
+        }
+        for model in Stale::find(&self.path, paths.len(), &plan.model.files, progress)?.models {
+            if !earlier::resembles(&model[0], plan, progress)? {
+                return Err(Change::new(&model[0], None)?.refusal());
+            }
+        }
+        Ok(())
     }
-}
-
-fn not_a_file(path: &Path) -> Error {
-    let message = format!("`{}` exists and is not a file", path.display());
-    Error::refused(Code::InvalidPath, message, "write elsewhere with -o")
-}
-
-pub(super) fn exists(path: &Path) -> Error {
-    let message = format!("`{}` exists, and is not what this command would write", path.display());
-    Error::refused(
-        Code::OutputExists,
-        message,
-        "pass --force to replace it, or write elsewhere with -o",
-    )
 }

@@ -1,21 +1,19 @@
 //! Writes plans to disk so that a file with its final name is always complete and synced.
 
-mod claim;
 mod destination;
 mod earlier;
 mod fill;
-mod folder;
 mod output;
-mod staging;
+mod staged;
+mod stale;
 
 use std::fs::File;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 pub use destination::Destination;
-pub use folder::{FolderDestination, StagedFolder};
-pub use staging::{Staged, publish};
-use tritpack_ternary::{Progress, Result};
+pub use staged::{Staged, publish};
+use tritpack_ternary::{Code, Error, Progress, Result};
 
 use self::fill::fill;
 use self::output::{OutputFile, Scratch};
@@ -24,7 +22,7 @@ use crate::{Plan, compressed};
 /// Writes plans of one model, reading it once. The files wait under hidden names for [`publish`].
 pub fn write(outputs: &[(&Plan, Destination)], progress: &Progress) -> Result<Vec<Staged>> {
     outputs.iter().try_for_each(|(plan, destination)| destination.check(plan, progress))?;
-    let staged = staging::claim_all(outputs, progress)?;
+    let staged = staged::claim_all(outputs, progress)?;
     let mut finals = Vec::new();
     let mut scratches = Vec::new();
     for ((plan, destination), staged) in outputs.iter().zip(&staged) {
@@ -69,7 +67,7 @@ fn while_syncing<'a>(
     let (busy, done) = mpsc::channel::<()>();
     let behind = files.clone();
     std::thread::scope(|scope| {
-        let syncer = scope.spawn(move || {
+        let syncer = std::thread::Builder::new().spawn_scoped(scope, move || {
             while done.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
                 for output in behind.clone() {
                     // A failed write-back is reported once, so this thread's error counts.
@@ -78,6 +76,10 @@ fn while_syncing<'a>(
             }
             Ok(())
         });
+        let syncer = syncer.map_err(|cause| {
+            let message = format!("cannot start a thread: {cause}");
+            Error::fault(Code::Threads, message, "free some memory, or pass a smaller --threads")
+        })?;
         let outcome = work();
         drop(busy);
         progress.begin("syncing", 0);

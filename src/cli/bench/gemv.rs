@@ -35,7 +35,7 @@ impl Arguments {
         let report = gemv::measure(self.shared.sweep(), kernel, threads, &context.progress)?;
         let Report { hardware, kernel, rows, columns, points, .. } = &report;
         let title = format!("GEMV {rows} x {columns} from memory: {hardware}, {kernel} kernel");
-        self.draw(&title, points.iter())?;
+        self.draw(context, &title, points.iter())?;
         let bandwidth = report.read_bytes_per_second / 1e9;
         let text = format!("{title}\nread bandwidth {bandwidth:.1} GB/s\n{}", cpu_table(points));
         Ok(Outcome::new(&report, text))
@@ -45,7 +45,7 @@ impl Arguments {
         let report = cuda::gemv::measure(self.shared.sweep(), &context.progress)?;
         let cuda::gemv::Report { hardware, rows, columns, points, .. } = &report;
         let title = format!("GEMV {rows} x {columns} from memory: {hardware}");
-        self.draw(&title, points.iter().map(|point| &point.layouts))?;
+        self.draw(context, &title, points.iter().map(|point| &point.layouts))?;
         let text = format!(
             "{title}\nread bandwidth {:.0} GB/s; cuBLAS F16 {} us\n{}",
             report.read_bytes_per_second / 1e9,
@@ -62,7 +62,7 @@ impl Arguments {
         let report = wgpu::gemv(self.shared.sweep(), &context.progress)?;
         let Report { hardware, rows, columns, points, .. } = &report;
         let title = format!("GEMV {rows} x {columns} from memory: {hardware}");
-        self.draw(&title, points.iter())?;
+        self.draw(context, &title, points.iter())?;
         let bandwidth = report.read_bytes_per_second / 1e9;
         let text = format!("{title}\nread bandwidth {bandwidth:.0} GB/s\n{}", wgpu_table(&report));
         let mut outcome = Outcome::new(&report, text);
@@ -71,7 +71,12 @@ impl Arguments {
     }
 
     /// Saves the chart of both layouts' times, if one was asked for.
-    fn draw<'a>(&self, title: &str, points: impl Iterator<Item = &'a Point> + Clone) -> Result<()> {
+    fn draw<'a>(
+        &self,
+        context: &Context,
+        title: &str,
+        points: impl Iterator<Item = &'a Point> + Clone,
+    ) -> Result<()> {
         let Some(path) = &self.shared.svg else { return Ok(()) };
         let line = |layout: Layout, seconds: fn(&Point) -> f64| {
             let line = points.clone().map(|point| (point.zero_density, 1e3 * seconds(point)));
@@ -81,7 +86,7 @@ impl Arguments {
             line(Layout::TwoBit, |point| point.two_bit.seconds),
             line(Layout::Bitcos, |point| point.bitcos.seconds),
         ];
-        save_chart(path, title, "milliseconds", &series)
+        save_chart(path, title, "milliseconds", &series, &context.progress)
     }
 }
 

@@ -6,7 +6,7 @@ use comfy_table::{CellAlignment, Table, presets};
 
 use tritpack_ternary::Code;
 
-use crate::{Error, Result, Warning};
+use crate::{Progress, Result, Warning};
 
 /// A named line in a chart, and its points.
 pub(super) type Series = (String, Vec<(f64, f64)>);
@@ -25,9 +25,15 @@ pub(super) fn cell(figure: Option<f64>, decimals: usize) -> String {
 }
 
 /// Writes a chart of `series`, in `unit`, over zero density.
-pub(super) fn save_chart(path: &Path, title: &str, unit: &str, series: &[Series]) -> Result<()> {
+pub(super) fn save_chart(
+    path: &Path,
+    title: &str,
+    unit: &str,
+    series: &[Series],
+    progress: &Progress,
+) -> Result<()> {
     let svg = tritpack_inspect::line_chart(title, "zero density", unit, series);
-    std::fs::write(path, svg).map_err(|cause| Error::io("write", path, &cause))
+    tritpack_packer::write_report(path, "svg", &svg, progress)
 }
 
 /// Explains the dashes where the figures of cuBLAS would be.

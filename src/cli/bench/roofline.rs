@@ -22,7 +22,7 @@ impl Arguments {
         let report = roofline::measure(self.shared.sweep(), kernel, threads, &context.progress)?;
         let title = format!("GEMV roofline: {}, {} kernel", report.hardware, report.kernel);
         if let Some(path) = &self.shared.svg {
-            save_chart(path, &title, "G weights/s", &series(&report.points))?;
+            save_chart(path, &title, "G weights/s", &series(&report.points), &context.progress)?;
         }
         Ok(Outcome::new(&report, text(&title, &report)))
     }

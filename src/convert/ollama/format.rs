@@ -4,7 +4,7 @@
 //! message's role and on the one before. Short conversations with marks for contents show those
 //! texts. Longer ones then show whether they are all that the template does.
 
-use tritpack_ternary::Vocabulary;
+use tritpack_ternary::{Code, Error, ErrorKind, Result, Vocabulary};
 
 use self::Role::{Assistant, System, User};
 
@@ -71,42 +71,40 @@ pub(super) struct ChatFormat {
 }
 
 impl ChatFormat {
-    /// The format of the vocabulary's template, or why it has none.
-    pub(super) fn of(vocabulary: &Vocabulary) -> Result<Self, String> {
-        if vocabulary.template().is_none() {
-            return Err("the model has no chat template".to_owned());
-        }
+    /// The format of the vocabulary's template. A refusal says why it has none.
+    pub(super) fn of(vocabulary: &Vocabulary) -> Result<Self> {
         let alone = render(vocabulary, &[(User, mark(0))])?;
-        let (_, ending) =
-            alone.split_once(&mark(0)).ok_or("the chat template rewrites the user's message")?;
+        let halves = alone.split_once(&mark(0));
+        let (_, ending) = halves.ok_or_else(|| no_format("it rewrites the user's message"))?;
         let mut format = Self { turns: Vec::new(), ending: ending.to_owned() };
         for after in [None, Some(System), Some(User), Some(Assistant)] {
             for role in [System, User, Assistant] {
                 let joined = || (after == Some(role)).then(|| turn(after, role, JOINT));
-                format.turns.extend(observe(vocabulary, after, role).or_else(joined));
+                format.turns.extend(observe(vocabulary, after, role)?.or_else(joined));
             }
         }
         format.try_out(vocabulary)?;
         Ok(format)
     }
 
-    fn try_out(&self, vocabulary: &Vocabulary) -> Result<(), String> {
+    fn try_out(&self, vocabulary: &Vocabulary) -> Result<()> {
         for roles in TRIALS {
             for first in 0..CONTENTS.len() {
                 let contents = CONTENTS.iter().cycle().skip(first).map(|&text| text.to_owned());
                 let messages: Vec<_> = roles.iter().copied().zip(contents).collect();
                 let expected = match render(vocabulary, &messages) {
                     // Many templates refuse a system message, and are sound without one.
-                    Err(_) if roles[0] == System && !self.takes_system() => continue,
+                    Err(error)
+                        if is_refusal(&error) && roles[0] == System && !self.takes_system() =>
+                    {
+                        continue;
+                    }
                     expected => expected?,
                 };
                 if self.render(&messages) != expected {
                     let roles: Vec<&str> = roles.iter().map(|role| role.name()).collect();
-                    return Err(format!(
-                        "no Go template that tritpack can write renders the turns {} as the \
-                         Jinja one does",
-                        roles.join(", ")
-                    ));
+                    let roles = roles.join(", ");
+                    return Err(no_format(&format!("the two differ on the turns {roles}")));
                 }
             }
         }
@@ -156,13 +154,27 @@ fn mark(place: usize) -> String {
     format!("Tritpack{place}Mark")
 }
 
-fn render(vocabulary: &Vocabulary, messages: &[(Role, String)]) -> Result<String, String> {
+fn no_format(reason: &str) -> Error {
+    Error::refused(Code::NoOllamaTemplate, reason, "")
+}
+
+/// Whether the template is the cause. A lack of memory or threads says nothing about it.
+pub(super) fn is_refusal(error: &Error) -> bool {
+    error.kind() == ErrorKind::Refused
+}
+
+fn render(vocabulary: &Vocabulary, messages: &[(Role, String)]) -> Result<String> {
     let messages = messages.iter().map(|(role, content)| (role.name(), content.as_str()));
-    tritpack_text::render_turns(vocabulary, messages).map_err(|error| error.to_string())
+    tritpack_text::render_turns(vocabulary, messages)
 }
 
 /// How the template writes a message of `role` after one of `after`, if it does.
-fn observe(vocabulary: &Vocabulary, after: Option<Role>, role: Role) -> Option<Turn> {
+fn observe(vocabulary: &Vocabulary, after: Option<Role>, role: Role) -> Result<Option<Turn>> {
+    let render = |messages: &[(Role, String)]| match render(vocabulary, messages) {
+        // A prompt without the marks shows no turn.
+        Err(error) if is_refusal(&error) => Ok(String::new()),
+        prompt => prompt,
+    };
     let mut roles = match after {
         Some(Assistant) => vec![User, Assistant],
         _ => Vec::from_iter(after),
@@ -171,19 +183,19 @@ fn observe(vocabulary: &Vocabulary, after: Option<Role>, role: Role) -> Option<T
     roles.push(role);
     roles.extend((role != User).then_some(User));
     let mut messages: Vec<_> = roles.into_iter().zip((0..).map(mark)).collect();
-    let plain = render(vocabulary, &messages).ok()?;
-    let (before, _) = plain.split_once(&mark(place))?;
-    let lead = match after {
-        Some(_) => before.split_once(&mark(place - 1))?.1,
-        None => before,
-    };
+    let plain = render(&messages)?;
+    let lead = plain.split_once(&mark(place)).and_then(|(before, _)| match after {
+        Some(_) => Some(before.split_once(&mark(place - 1))?.1),
+        None => Some(before),
+    });
+    let Some(lead) = lead else { return Ok(None) };
 
     let padded = format!(" \t{}\t ", mark(place));
     messages[place].1.clone_from(&padded);
-    let with_padding = render(vocabulary, &messages).ok()?;
-    Some(Turn {
+    let with_padding = render(&messages)?;
+    Ok(with_padding.contains(&mark(place)).then(|| Turn {
         trims_start: !with_padding.contains(padded.trim_end()),
         trims_end: !with_padding.contains(padded.trim_start()),
         ..turn(after, role, lead)
-    })
+    }))
 }

@@ -5,19 +5,20 @@
 mod format;
 mod go;
 
-use std::fs;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use tritpack_ternary::{Code, Model, Vocabulary, text};
 
-use self::format::ChatFormat;
+use self::format::{ChatFormat, is_refusal};
 use crate::{Error, Result, Warning};
 
 const NAME: &str = "Modelfile";
 
 /// A Modelfile that is yet to be written.
 pub(super) struct Modelfile {
-    pub path: PathBuf,
+    gguf: PathBuf,
     pub text: String,
     /// Where ollama will not chat as the source does.
     pub warnings: Vec<Warning>,
@@ -32,12 +33,33 @@ impl Modelfile {
             Error::refused(Code::InvalidPath, message, "give -o a plainer name that ends in .gguf")
         })?;
         let text = format!("FROM {from}\n");
-        let mut modelfile = Self { path: place(gguf, &text), text, warnings: Vec::new() };
+        let mut modelfile = Self { gguf: gguf.to_owned(), text, warnings: Vec::new() };
         if let Ok(vocabulary) = model.vocabulary() {
             modelfile.add_stops(vocabulary);
-            modelfile.add_template(vocabulary);
+            modelfile.add_template(vocabulary)?;
         }
         Ok(modelfile)
+    }
+
+    /// `Modelfile`, which ollama looks for by itself. Where that is another model's by now, and so
+    /// starts with another `FROM`, the name of the GGUF goes before it.
+    pub(super) fn path(&self) -> Result<PathBuf> {
+        let usual = self.gguf.with_file_name(NAME);
+        let from = self.text.split_inclusive('\n').next().unwrap_or_default().as_bytes();
+        let is_ours = || {
+            let mut start = Vec::new();
+            if usual.metadata()?.is_file() {
+                File::open(&usual)?.take(from.len() as u64).read_to_end(&mut start)?;
+            }
+            std::io::Result::Ok(start == from)
+        };
+        let is_free = match is_ours() {
+            Ok(is_ours) => is_ours,
+            Err(cause) if cause.kind() == ErrorKind::NotFound => !usual.is_symlink(),
+            Err(cause) if cause.kind() == ErrorKind::PermissionDenied => false,
+            Err(cause) => return Err(Error::io("read", &usual, &cause)),
+        };
+        Ok(if is_free { usual } else { self.gguf.with_extension(NAME) })
     }
 
     fn warn(&mut self, code: Code, message: impl Into<String>) {
@@ -64,17 +86,25 @@ impl Modelfile {
         }
     }
 
-    fn add_template(&mut self, vocabulary: &Vocabulary) {
-        let mut format = match ChatFormat::of(vocabulary) {
-            Ok(format) => format,
-            Err(reason) => {
-                let message = format!(
-                    "the Modelfile has no TEMPLATE, since {reason}; ollama will guess one or \
-                     pass the text on as it is, so add your own to chat"
-                );
-                return self.warn(Code::NoOllamaTemplate, message);
+    fn add_template(&mut self, vocabulary: &Vocabulary) -> Result<()> {
+        if vocabulary.template().is_none() {
+            let message = "the model has no chat template, so the Modelfile has no TEMPLATE and \
+                           ollama passes a prompt on as it is";
+            self.warn(Code::NoOllamaTemplate, message);
+            return Ok(());
+        }
+        let mut format = ChatFormat::of(vocabulary).map_err(|error| {
+            if !is_refusal(&error) {
+                return error;
             }
-        };
+            let message = format!(
+                "ollama would chat with another prompt, since tritpack can write no Go template \
+                 that renders as the model's does: {error}"
+            );
+            let hint = "give it a plainer template with --set tokenizer.chat_template=@FILE, or \
+                        pass --format f16 in place of --for and write the Modelfile yourself";
+            Error::refused(Code::NoOllamaTemplate, message, hint)
+        })?;
         // ollama tokenizes the prompt as it does a plain text, so it adds these tokens itself.
         let bos = vocabulary.bos.filter(|_| vocabulary.add_bos);
         let bos = bos.map(|id| vocabulary.tokens[id as usize].as_str());
@@ -93,6 +123,7 @@ impl Modelfile {
             self.warn(Code::EngineCaveat, message);
         }
         self.text += &format!("TEMPLATE \"\"\"{}\"\"\"\n", go::template(&format));
+        Ok(())
     }
 }
 
@@ -100,13 +131,4 @@ impl Modelfile {
 fn quoted(text: &str) -> Option<String> {
     let is_plain = |c: char| c == ' ' || !(c == '"' || c.is_control() || c.is_whitespace());
     (!text.is_empty() && text.chars().all(is_plain)).then(|| format!("\"{text}\""))
-}
-
-/// `Modelfile`, which ollama looks for by itself. Where that is another model's, and so does not
-/// start with the line `from`, the name of `gguf` goes before it.
-fn place(gguf: &Path, from: &str) -> PathBuf {
-    let usual = gguf.with_file_name(NAME);
-    let is_ours =
-        usual.is_file() && fs::read(&usual).is_ok_and(|old| old.starts_with(from.as_bytes()));
-    if is_ours || !usual.exists() { usual } else { gguf.with_extension(NAME) }
 }
