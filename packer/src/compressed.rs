@@ -22,7 +22,16 @@ const MAX_FRAME_BYTES: u64 = 4 << 20;
 /// The frame count, a byte of flags and the magic number end the seek table.
 const FOOTER_BYTES: u64 = 9;
 
+fn out_of_memory(cause: &dyn std::fmt::Display) -> Error {
+    let hint = "free some memory, then try again";
+    Error::fault(Code::OutOfMemory, format!("zstd failed: {cause}"), hint)
+}
+
 fn corrupt(cause: impl std::fmt::Display) -> Error {
+    // The crate gives zstd's errors only as text.
+    if cause.to_string().contains("not enough memory") {
+        return out_of_memory(&cause);
+    }
     Error::damaged(Code::InvalidZstd, format!("the zstd data is corrupt or cut short ({cause})"))
 }
 
@@ -37,15 +46,12 @@ pub(crate) fn compress(
     progress: &Progress,
     mut emit: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<u64> {
-    let failed = |cause: &dyn std::error::Error| {
-        Error::fault(Code::Io, format!("zstd failed: {cause}"), "free some memory, then try again")
-    };
     let frame = |compressor: &mut io::Result<Compressor>, &start: &u64| {
-        let compressor = compressor.as_mut().map_err(|cause| failed(cause))?;
-        compressor.include_checksum(true).map_err(|cause| failed(&cause))?;
+        let compressor = compressor.as_mut().map_err(|cause| out_of_memory(cause))?;
+        compressor.include_checksum(true).map_err(|cause| out_of_memory(&cause))?;
         plain.with(start..plain.size().min(start + FRAME_BYTES), |bytes| {
             progress.advance(bytes.len() as u64)?;
-            Ok((compressor.compress(bytes).map_err(|cause| failed(&cause))?, bytes.len()))
+            Ok((compressor.compress(bytes).map_err(|cause| out_of_memory(&cause))?, bytes.len()))
         })
     };
     let starts: Vec<u64> = (0..plain.size()).step_by(FRAME_BYTES as usize).collect();
@@ -53,7 +59,9 @@ pub(crate) fn compress(
     for batch in starts.chunks(128) {
         let frames = batch.par_iter().map_init(|| Compressor::new(LEVEL), frame);
         for (bytes, size) in frames.collect::<Result<Vec<_>>>()? {
-            table.log_frame(bytes.len() as u32, size as u32).map_err(|cause| failed(&cause))?;
+            table
+                .log_frame(bytes.len() as u32, size as u32)
+                .map_err(|cause| out_of_memory(&cause))?;
             emit(&bytes)?;
         }
     }

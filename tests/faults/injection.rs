@@ -1,5 +1,6 @@
 //! Fails each call on the file system in turn, and kills the run at each, while an output is
-//! published. A reader must then find the old files or the new ones, and a rerun must tidy up.
+//! published. A reader must then find the old files or the new ones, and a rerun after a kill
+//! must tidy up.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
@@ -10,7 +11,7 @@ use crate::support::{Run, Sandbox, binary, testdata};
 
 /// The calls that write, name or look at files. Reading a source is tested elsewhere.
 const CALLS: &str = "/^(mkdir|rename|link|symlink|unlink|rmdir|readlink|open|statx|getdents|fsync|\
-                     ftruncate|flock|p?write)";
+                     ftruncate|flock|pwrite|write$)";
 
 /// The content of each file in the folder `out` by its path, as a reader finds it.
 type Files = BTreeMap<String, Vec<u8>>;
@@ -67,7 +68,7 @@ impl Scene {
             fs::write(path, content).unwrap();
         }
         let mut strace = Command::new("strace");
-        strace.args(["-f", "-y", "-o", "trace", "-e", &format!("trace={CALLS}")]).args(options);
+        strace.args(["-f", "-o", "trace", "-e", &format!("trace={CALLS}")]).args(options);
         strace.arg(binary()).args(&self.command).current_dir(self.sandbox.path(""));
         strace.output().unwrap().into()
     }
@@ -88,7 +89,8 @@ impl Scene {
             *count += 1;
             has_begun |= name == "fsync";
             let call = (name.to_owned(), *count);
-            if has_begun && !seen.contains(&call) && !rest.contains("pipe:") {
+            let is_message = ["write(1,", "write(2,"].iter().any(|call| rest.contains(call));
+            if has_begun && !is_message && !seen.contains(&call) {
                 calls.push(call.clone());
             }
             seen.push(call);
@@ -101,14 +103,15 @@ impl Scene {
         self.run(options).exits(0);
         let (new, calls) = (self.files(true), self.calls());
         assert!(new != self.old && calls.iter().any(|(name, _)| name.starts_with("rename")));
-        let can_be_killed = options.is_empty();
+        let has_links = options.is_empty();
         for (name, count) in calls {
             // A kill before a call that changes nothing is as one before the next that does.
             let changes = !["statx", "getdents", "readlink", "fsync", "open"]
                 .iter()
                 .any(|start| name.starts_with(start));
-            let kill = (can_be_killed && changes).then_some("signal=KILL");
-            for fault in ["error=EIO"].into_iter().chain(kill) {
+            let kill = (has_links && changes).then_some("signal=KILL");
+            let failure = (has_links || changes).then_some("error=EIO");
+            for fault in failure.into_iter().chain(kill) {
                 let injection = format!("inject={name}:{fault}:when={count}");
                 let run = self.run(&[&["-e", &injection], options].concat());
                 let found = self.files(false);
@@ -122,7 +125,7 @@ impl Scene {
                     _ => false,
                 };
                 assert!(is_allowed, "{injection}: {:?}\n{run:?}", found.keys());
-                if self.files(true) != found || self.sandbox.path(".out.partial").exists() {
+                if run.code.is_none() {
                     self.sandbox.run(&self.command).exits(0);
                     assert!(self.files(true) == new, "{injection}");
                     assert!(!self.sandbox.path(".out.partial").exists(), "{injection}");

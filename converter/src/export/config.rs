@@ -56,10 +56,7 @@ pub(super) fn of_graph(model: &Model, form: ExportForm) -> Result<Value> {
         add_delta_nets(&mut config, architecture, attention, net);
     }
     if form == ExportForm::Mlx && class.model_type == "bitnet" {
-        let hint = "pass --as packed, which mlx-lm loads too if the model has the squared ReLU";
-        return Err(form
-            .refusal("mlx-lm's `bitnet` does not take MLX's own codes")
-            .with_hint(hint));
+        return Err(form.refusal("mlx-lm's `bitnet` does not take MLX's own codes"));
     }
     if form == ExportForm::Mlx
         && let Some(lack) = lack_in_mlx(class, architecture, attention, &config)
@@ -88,7 +85,7 @@ fn class(architecture: &Architecture, form: ExportForm) -> Result<&'static Class
     classes.find(|class| !has_window || class.windows != Windows::Never).ok_or_else(|| {
         let window = if has_window { " with a sliding window" } else { "" };
         let reason = format!("{} has no `{}` model{window}", form.framework(), family.name);
-        form.refusal(reason).with_hint("docs/exporting.md lists the models that each framework has")
+        form.refusal(reason)
     })
 }
 
