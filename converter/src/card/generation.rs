@@ -29,6 +29,8 @@ const SETTINGS: &[&str] = &[
     "forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "token_healing",
 ];
 
+const ONLY_FOR_SAMPLING: [&str; 4] = ["temperature", "top_k", "top_p", "min_p"];
+
 fn value_of(sampling: &Sampling, settings: Node) -> Option<tritpack_ternary::Value> {
     sampling.holds.number(settings.at(sampling.setting?).value.as_f64()?)
 }
@@ -38,13 +40,22 @@ fn known(settings: Node) -> Map<String, Value> {
     known.map(|setting| (setting.key.to_owned(), setting.value.clone())).collect()
 }
 
+/// The settings that transformers takes from a config that has no `generation_config.json` beside
+/// it. No other program reads them there, so those that it does not act on are left out.
+fn of_config(config: Node) -> Map<String, Value> {
+    let mut settings = known(config);
+    if config.at("do_sample").value != true && !config.at("penalty_alpha").is_set() {
+        settings.retain(|name, _| !ONLY_FOR_SAMPLING.contains(&name.as_str()));
+    }
+    settings
+}
+
 /// Adds the keys of the checkpoint in `folder`.
 pub(super) fn read(folder: &Path, keys: &mut Metadata, warnings: &mut Vec<Warning>) -> Result<()> {
     let generation = Document::read(folder, "generation_config.json", SETTINGS_BYTES)?;
     let mut record = match generation.exists() {
         true => known(generation.root()),
-        // transformers then takes these settings from the config.
-        false => known(Document::read(folder, "config.json", SETTINGS_BYTES)?.root()),
+        false => of_config(Document::read(folder, "config.json", SETTINGS_BYTES)?.root()),
     };
     for sampling in SAMPLING {
         let setting = sampling.setting.map(|name| generation.root().at(name));
@@ -90,8 +101,7 @@ pub(crate) fn settings(keys: &Metadata, decimal: fn(f32) -> f64) -> Result<Value
         let is_greedy =
             settings.get("temperature").and_then(Value::as_f64).is_some_and(|t| t <= 0.0);
         if is_greedy {
-            settings
-                .retain(|name, _| !["temperature", "top_k", "top_p", "min_p"].contains(&&**name));
+            settings.retain(|name, _| !ONLY_FOR_SAMPLING.contains(&name.as_str()));
         }
         settings.insert("do_sample".to_owned(), json!(!is_greedy));
     }
