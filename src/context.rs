@@ -3,7 +3,6 @@
 use std::num::NonZeroUsize;
 
 use tritpack_runtime::Ranks;
-use tritpack_ternary::Code;
 
 use crate::{Error, Progress, Result};
 
@@ -44,9 +43,6 @@ impl Context {
             return Err(Error::usage(format!("{count} threads are more than {MAX_THREADS}"), hint));
         }
         let pool = rayon::ThreadPoolBuilder::new().num_threads(count).build();
-        pool.map_err(|cause| {
-            Error::fault(Code::Threads, format!("cannot start threads: {cause}"), hint)
-        })?
-        .install(work)
+        pool.map_err(Error::no_thread)?.install(work)
     }
 }

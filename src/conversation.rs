@@ -1,8 +1,8 @@
 //! A chat that keeps what the model has computed from one turn to the next.
 
 use serde::Serialize;
-use tritpack_runtime::Engine;
-use tritpack_serve::{Event, Scheduler, Size};
+use tritpack_runtime::Runner;
+use tritpack_runtime::{Event, Scheduler, Size};
 use tritpack_text::{Message, Tokenizer};
 
 use crate::decode::Opened;
@@ -19,7 +19,7 @@ pub(crate) struct Turn {
 }
 
 pub(crate) struct Conversation {
-    engine: Engine,
+    runner: Runner,
     scheduler: Scheduler,
     tokenizer: Tokenizer,
     options: GenerateOptions,
@@ -59,12 +59,12 @@ impl Conversation {
     ) -> Result<Self> {
         // A template that is missing, or takes no system message, is found before the long wait.
         render(&opened.tokenizer, system.as_deref(), &[], "Hello")?;
-        let engine = opened.load_engine(context)?;
+        let runner = opened.load_engine(context)?;
         let tokenizer = opened.tokenizer;
         let size = Size::new(1, length);
-        let scheduler = Scheduler::new(&engine, size, tokenizer.stops(), &context.ranks)?;
+        let scheduler = Scheduler::new(&runner, size, tokenizer.stops(), &context.ranks)?;
         let seed = options.draw_seed();
-        Ok(Self { engine, scheduler, tokenizer, options, system, history: Vec::new(), seed })
+        Ok(Self { runner, scheduler, tokenizer, options, system, history: Vec::new(), seed })
     }
 
     /// Forgets all turns.
@@ -80,18 +80,18 @@ impl Conversation {
         mut on_text: impl FnMut(&str) -> bool,
         is_stopped: impl Fn() -> bool,
     ) -> Result<Turn> {
-        let Self { engine, scheduler, tokenizer, .. } = self;
+        let Self { runner, scheduler, tokenizer, .. } = self;
         let text = render(tokenizer, self.system.as_deref(), &self.history, question)?;
-        let prompt = tokenizer.encode_bare_within(&text, scheduler.room().context)?;
+        let prompt = tokenizer.encode_bare_within(&text, scheduler.capacity().context)?;
         scheduler.cancel(|_| true);
-        scheduler.submit(engine, 0, self.options.request(&[&prompt], self.seed))?;
+        scheduler.submit(runner, 0, self.options.request(&[&prompt], self.seed))?;
         self.seed = self.seed.wrapping_add(1);
 
         let mut draft = Draft::new(tokenizer, &prompt);
         let mut reused_token_count = 0;
         let mut is_wanted = true;
         while is_wanted && !scheduler.is_idle() && !is_stopped() {
-            for (_, event) in scheduler.step(engine, &Progress::default())? {
+            for (_, event) in scheduler.step(runner, &Progress::default())? {
                 if let Event::Prompt { reused, .. } = event {
                     reused_token_count = reused;
                 }

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use serde::Serialize;
-use tritpack_runtime::{Engine, Settings, check_device};
+use tritpack_runtime::{Runner, Settings, check_device};
 use tritpack_ternary::Model;
 use tritpack_text::Tokenizer;
 
@@ -99,15 +99,15 @@ impl Opened {
 
     /// The value of `--context`, which is `asked` or else the usual.
     pub fn context_length(&self, asked: Option<NonZeroUsize>) -> Result<usize> {
-        let limit = self.model.architecture()?.context;
+        let limit = self.model.architecture()?.settings.context;
         let length = asked.map_or(limit.min(USUAL_CONTEXT), NonZeroUsize::get);
         tritpack_runtime::check_length(length, limit)
             .map_err(|error| error.with_hint("use a smaller --context"))?;
         Ok(length)
     }
 
-    pub fn load_engine(&self, context: &Context) -> Result<Engine> {
-        context.install(|| Engine::load(&self.model, &self.settings, &context.progress))
+    pub fn load_engine(&self, context: &Context) -> Result<Runner> {
+        context.install(|| Runner::load(&self.model, &self.settings, &context.progress))
     }
 
     pub fn load(self, context: &Context) -> Result<Decoder> {
@@ -159,7 +159,7 @@ impl Decoder {
 
     /// The number of logits for each position.
     pub fn vocabulary_size(&self) -> usize {
-        self.inner.architecture().vocabulary
+        self.inner.architecture().settings.vocabulary
     }
 
     /// The tokens of `text`, with the start token if the model expects one.
@@ -186,7 +186,7 @@ impl Decoder {
     /// The perplexity of `text`, in separate windows of `context` tokens: by default 512, or the
     /// model's context if that is shorter.
     pub fn perplexity(&mut self, text: &str, context: Option<usize>) -> Result<Perplexity> {
-        let limit = self.inner.architecture().context;
+        let limit = self.inner.architecture().settings.context;
         let tokens = self.encode(text)?;
         let context = context.unwrap_or(limit.min(512));
         tritpack_runtime::check_length(context.max(1), limit)?;

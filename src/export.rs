@@ -7,6 +7,7 @@ use tritpack_converter::ExportPlan;
 use tritpack_packer::{Replacement, StagedFolder};
 use tritpack_ternary::{Code, ErrorKind, Model, text};
 
+use crate::source::Opened;
 use crate::{Context, Error, ExportForm, Progress, Result, Source, Warning};
 
 /// How [`export`] writes.
@@ -72,10 +73,10 @@ pub fn export(
     }
     let progress = &context.progress;
     context.install(|| {
-        let (model, watch) = source.open_intact(progress)?;
+        let Opened { model, watch, .. } = source.open_intact(progress)?;
         model.ternary.clone()?;
-        ExportPlan::check_card(&model.warnings, false)?;
-        let plan = watch.excuse(plan(&model, options.form, progress))?;
+        tritpack_converter::check_card(&model.warnings, false)?;
+        let plan = watch.prefer_source_changed_error(plan(&model, options.form, progress))?;
         let inputs = inputs(&model);
         let rules = Replacement {
             entry_point: ExportPlan::CONFIG,
@@ -88,7 +89,7 @@ pub fn export(
         plan.write_settings(staged.path())?;
         let early = Replacement { old_files: &plan.old_files(&path)?, ..rules };
         staged.check(&early, ExportPlan::WEIGHTS, progress)?;
-        watch.excuse(plan.write_weights(staged.path(), progress))?;
+        watch.prefer_source_changed_error(plan.write_weights(staged.path(), progress))?;
         read_back(&model, staged.path(), options.form, progress)?;
         watch.check()?;
 

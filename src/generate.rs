@@ -1,8 +1,8 @@
 //! Continuing and scoring texts, one or many at a time.
 
 use serde::Serialize;
-use tritpack_runtime::{Engine, Sampling, check_length};
-use tritpack_serve::{Event, Prompt, Request, Scheduler, Size};
+use tritpack_runtime::{Event, Prompt, Request, Scheduler, Size};
+use tritpack_runtime::{Runner, Sampling, check_length};
 use tritpack_text::Tokenizer;
 
 use crate::{Context, Decoder, Result};
@@ -192,7 +192,7 @@ impl Decoder {
         let request = GenerateOptions::default().max_tokens(0).request(texts, 0);
         let mut logprobs = vec![Vec::new(); texts.len()];
         let Self { inner, tokenizer, context, .. } = self;
-        let work = Work { engine: inner.engine(), tokenizer, context, stage: "scoring" };
+        let work = Work { runner: inner.runner(), tokenizer, context, stage: "scoring" };
         work.complete(Request { prompt_scores: Some(0), ..request }, |index, event| {
             match event {
                 Event::Prompt { scores, .. } => {
@@ -217,7 +217,7 @@ impl Decoder {
         let seed = context.ranks.all(options.draw_seed())?[0];
         let mut drafts: Vec<Draft> =
             prompts.iter().map(|prompt| Draft::new(tokenizer, prompt.as_ref())).collect();
-        let work = Work { engine: inner.engine(), tokenizer, context, stage: "generating" };
+        let work = Work { runner: inner.runner(), tokenizer, context, stage: "generating" };
         let request = options.request(prompts, seed);
         work.complete(request, |index, event| drafts[index].take(event, &mut on_text))?;
         drafts.into_iter().map(|draft| draft.finish(&mut on_text)).collect()
@@ -226,7 +226,7 @@ impl Decoder {
 
 /// What a request is computed with.
 struct Work<'a> {
-    engine: &'a mut Engine,
+    runner: &'a mut Runner,
     tokenizer: &'a Tokenizer,
     context: &'a Context,
     stage: &'static str,
@@ -239,8 +239,8 @@ impl Work<'_> {
         request: Request,
         mut take: impl FnMut(usize, Event) -> Result<bool>,
     ) -> Result<()> {
-        let Self { engine, tokenizer, context, stage } = self;
-        let limit = engine.architecture().context;
+        let Self { runner, tokenizer, context, stage } = self;
+        let limit = runner.architecture().settings.context;
         request.sampling.check()?;
         request.prompts.iter().try_for_each(|prompt| check_length(prompt.tokens.len(), limit))?;
         let asks_for_tokens = request.prompts.iter().any(|prompt| prompt.max_tokens > 0);
@@ -256,10 +256,10 @@ impl Work<'_> {
             1 => Size { slots: 1, context: longest, snapshots: 0 },
             count => Size::new(count.min(TEXTS_AT_ONCE), longest),
         };
-        let mut scheduler = Scheduler::new(engine, size, tokenizer.stops(), &context.ranks)?;
-        scheduler.submit(engine, 0, request)?;
+        let mut scheduler = Scheduler::new(runner, size, tokenizer.stops(), &context.ranks)?;
+        scheduler.submit(runner, 0, request)?;
         while !scheduler.is_idle() {
-            for (choice, event) in scheduler.step(engine, &context.progress)? {
+            for (choice, event) in scheduler.step(runner, &context.progress)? {
                 if !take(choice.index, event)? {
                     return Ok(());
                 }

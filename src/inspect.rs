@@ -46,7 +46,7 @@ pub fn inspect(
     context.install(|| {
         for source in sources {
             let name = source.path().display().to_string();
-            let audited = source.open(progress).and_then(|model| {
+            let audited = source.carrying_unknown_settings().open(progress).and_then(|model| {
                 inspection.warnings.extend(model.warnings.iter().cloned());
                 inspection.warnings.extend(tritpack_packer::rotation_warning(&model));
                 audit(&name, &model, options.measure_zstd, progress)

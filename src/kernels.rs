@@ -16,7 +16,7 @@ use std::sync::OnceLock;
 
 use tritpack_kernels::gpu::cuda::{self, Handle, find_card};
 use tritpack_kernels::{Kernel, Matrix, exact};
-use tritpack_ternary::{Activations, Band, Encoding, Extent, Float, Shape, Tensor};
+use tritpack_ternary::{Activations, Band, Encoding, Extent, Float, Rule, Shape, Tensor};
 
 use crate::{Absmean, Error, Layout, Result};
 
@@ -48,8 +48,13 @@ pub fn absmean(weights: &[f32], columns: usize) -> Result<(Vec<i8>, f32)> {
     let bytes = Extent::whole(bytes);
     let mut band = Band::new(columns);
     let masters = Tensor::dense("weights", shape, Encoding::F32, bytes.clone());
-    tritpack_ternary::absmean::quantize(&masters, &bytes, Float::F32, Absmean::Tensor)
-        .read_band(0..rows, &mut band)?;
+    tritpack_ternary::quantize::quantize(
+        &masters,
+        &bytes,
+        Float::F32,
+        Rule::Absmean(Absmean::Tensor),
+    )
+    .read_band(0..rows, &mut band)?;
     let scale = (0..rows).find_map(|row| band.runs(row).first()).map_or(0.0, |run| run.scale);
     Ok((band.trits().to_vec(), scale))
 }

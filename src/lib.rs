@@ -37,11 +37,12 @@ pub use tritpack_inspect::{
     Audit, Detail, FormatAudit, Inspected, Inspection, LayerAudit, Measures, PaperRow, RoleAudit,
     TensorAudit,
 };
-pub use tritpack_kernels::Layout;
+pub use tritpack_kernels::ComputeLayout as Layout;
 pub use tritpack_packer::{Alternative, BackEnd, Engine, EngineBuild, EngineSupport, Format};
 pub use tritpack_runtime::Device;
-pub use tritpack_ternary::absmean::Absmean;
-pub use tritpack_ternary::{Activations, Error, ErrorKind, Progress, Result, Warning};
+pub use tritpack_ternary::{
+    Absmax, Absmean, Activations, Error, ErrorKind, Progress, Result, Warning,
+};
 pub use tritpack_verify::{
     Check, Difference, Flips, Loss, OtherTensor, Setting, Status, TernaryTensor, Verification,
 };

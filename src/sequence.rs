@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use tritpack_runtime::{Batch, Engine, Wanted, check_length};
-use tritpack_serve::Room;
+use tritpack_runtime::Capacity;
+use tritpack_runtime::{Batch, Runner, Wanted, check_length};
 
 use crate::{Decoder, Error, Progress, Result};
 
@@ -40,7 +40,7 @@ impl Decoder {
     /// Makes room for a text of up to `capacity` tokens. A model with LongRoPE takes its factors
     /// from that number.
     pub fn sequence(&mut self, capacity: usize) -> Result<Sequence> {
-        let inner = self.inner.engine().sequence(capacity)?;
+        let inner = self.inner.runner().sequence(capacity)?;
         Ok(Sequence { inner, owner: self.identity.clone() })
     }
 
@@ -59,15 +59,15 @@ impl Decoder {
             let capacity = sequence.inner.capacity();
             check_length(sequence.position() + tokens.len(), capacity)
                 .map_err(|error| error.with_hint("make the sequence with a larger capacity"))?;
-            Room { context: capacity, vocabulary }.check_prompt(tokens)?;
+            Capacity { context: capacity, vocabulary }.check_prompt(tokens)?;
         }
         let progress = &self.context.progress;
         progress.begin("decoding", steps.iter().map(|(_, tokens)| tokens.len() as u64).sum());
-        let engine = self.inner.engine();
-        let logits = take_all(engine, steps, progress);
+        let runner = self.inner.runner();
+        let logits = take_all(runner, steps, progress);
         if logits.is_err() {
             for (Sequence { inner, .. }, _) in steps {
-                engine.restart(inner, inner.capacity())?;
+                runner.restart(inner, inner.capacity())?;
             }
         }
         logits
@@ -76,7 +76,7 @@ impl Decoder {
 
 /// Fills one batch after another in the order of `steps`, so the logits come in that order too.
 fn take_all(
-    engine: &mut Engine,
+    runner: &mut Runner,
     steps: &mut [(&mut Sequence, &[u32])],
     progress: &Progress,
 ) -> Result<Vec<f32>> {
@@ -84,7 +84,7 @@ fn take_all(
     let mut logits = Vec::new();
     while pending.iter().any(|tokens| !tokens.is_empty()) {
         let mut batch = Batch::default();
-        let mut room = engine.batch_size();
+        let mut room = runner.batch_size();
         for ((sequence, _), tokens) in steps.iter_mut().zip(&mut pending) {
             let (piece, rest) = tokens.split_at(tokens.len().min(room));
             if !piece.is_empty() {
@@ -94,8 +94,8 @@ fn take_all(
             room -= piece.len();
             *tokens = rest;
         }
-        progress.advance((engine.batch_size() - room) as u64)?;
-        logits.extend(engine.forward(batch)?);
+        progress.advance((runner.batch_size() - room) as u64)?;
+        logits.extend(runner.forward(batch)?);
     }
     Ok(logits)
 }

@@ -2,14 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use tritpack_converter::{Location, Watch};
+use tritpack_converter::{Location, Needed, OpenOptions, Watch};
 use tritpack_packer::Gguf;
-use tritpack_ternary::Model;
+use tritpack_runtime::Settings;
+use tritpack_ternary::{Change, Model, Rule};
+use tritpack_verify::RuleTrials;
 
-use crate::{Absmean, Progress, Result};
+use crate::{Absmax, Absmean, Error, Progress, Result};
 
-/// A model to read: a checkpoint's folder or a file in it, a GGUF file (plain, split or `.zst`),
-/// `hf:owner/name[@revision][/file.gguf]`, or the address of a page on the Hugging Face Hub.
+/// A model to read: a checkpoint's folder or a file in it, a file of weights alone, a GGUF file
+/// (plain, split or `.zst`), `hf:owner/name[@revision][/file]`, or the address of a page on the
+/// Hugging Face Hub.
 ///
 /// Nothing is read until a task takes it, and a mistyped path never starts a download.
 ///
@@ -19,23 +22,75 @@ use crate::{Absmean, Progress, Result};
 /// let source = Source::new("testdata/bitcpm-master").absmean(Absmean::Row);
 /// assert!(source.path().is_dir());
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Source {
     path: PathBuf,
-    pub(crate) absmean: Option<Absmean>,
+    pub(crate) rule: Option<Rule>,
+    finds_rule: bool,
+    ignored_settings: Vec<String>,
+    tokenizer: Option<PathBuf>,
+    pub(crate) weights_only: bool,
+    /// The text that rules are tried on, in place of the built-in one.
+    pub(crate) trial_text: Option<String>,
+    /// Whether a setting that may change the model is only a warning, for tasks that do not run it.
+    carries_unknown_settings: bool,
+}
+
+/// A source that is open.
+pub(crate) struct Opened {
+    pub model: Model,
+    /// Tells later whether the files are still the ones that were opened.
+    pub watch: Watch,
+    /// The source with its place and its rule settled, so that neither is looked for twice.
+    pub settled: Source,
+    /// How each rule did, if they were tried.
+    pub trials: Option<RuleTrials>,
 }
 
 impl Source {
     /// The model at `path`.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), absmean: None }
+        Self { path: path.into(), ..Self::default() }
     }
 
-    /// Takes float projections that are not ternary for master weights, and quantizes them by
-    /// `rule`. Weights that are ternary already, or whose config declares a rule, are not affected.
+    /// Takes float projections that are not ternary for master weights, and rounds them by `rule`.
+    /// Weights that are ternary already, or whose config declares a rule, are not affected.
     #[must_use]
     pub fn absmean(mut self, rule: impl Into<Option<Absmean>>) -> Self {
-        self.absmean = rule.into();
+        let other = self.rule.filter(|rule| !matches!(rule, Rule::Absmean(_)));
+        self.rule = rule.into().map(Rule::Absmean).or(other);
+        self
+    }
+
+    /// Instead of [`absmean`](Self::absmean), rounds as ternary-qat does, which includes the
+    /// embedding and the head.
+    #[must_use]
+    pub fn absmax(mut self, rule: impl Into<Option<Absmax>>) -> Self {
+        let other = self.rule.filter(|rule| !matches!(rule, Rule::Absmax(_)));
+        self.rule = rule.into().map(Rule::Absmax).or(other);
+        self
+    }
+
+    /// Unless a rule is given, tries each known one on a text and takes the best, as
+    /// `--absmean=auto` does. A model that none of them leaves working is refused.
+    #[must_use]
+    pub fn find_rule(mut self, find: bool) -> Self {
+        self.finds_rule = find;
+        self
+    }
+
+    /// Waives the refusal of a setting that tritpack does not know, or of `auto_map`. A file that
+    /// is made from the source records that.
+    #[must_use]
+    pub fn ignore_setting(mut self, key: impl Into<String>) -> Self {
+        self.ignored_settings.push(key.into());
+        self
+    }
+
+    /// Takes a checkpoint's tokenizer and chat templates from another source.
+    #[must_use]
+    pub fn tokenizer(mut self, source: impl Into<PathBuf>) -> Self {
+        self.tokenizer = Some(source.into());
         self
     }
 
@@ -44,52 +99,125 @@ impl Source {
         &self.path
     }
 
-    /// Finds the files, and downloads them if they are on the Hub.
-    pub(crate) fn locate(&self, progress: &Progress) -> Result<Location> {
-        tritpack_converter::locate(&self.path, progress)
+    /// The same source, for a task that carries settings along without depending on them.
+    pub(crate) fn carrying_unknown_settings(&self) -> Self {
+        Self { carries_unknown_settings: true, ..self.clone() }
     }
 
-    /// The source that `watch` watches, so that a branch on the Hub is not looked up twice.
-    pub(crate) fn pinned(&self, watch: &Watch) -> Self {
-        Self::new(&watch.location().path).absmean(self.absmean)
+    /// The same source under another rule, or as it is stored.
+    pub(crate) fn with_rule(&self, rule: Option<Rule>) -> Self {
+        Self { rule, finds_rule: false, ..self.clone() }
+    }
+
+    /// The same source, read as it was when `file` was made from it, but for the rule.
+    pub(crate) fn as_read_for(&self, file: &Gguf) -> Self {
+        let recorded = file.provenance().unwrap_or_default().requests().into_iter();
+        let mut source = recorded.fold(self.with_rule(None), |source, change| match change {
+            Change::IgnoredSetting(key) => source.ignore_setting(key),
+            _ => source,
+        });
+        source.weights_only = file.is_weights_only();
+        source
+    }
+
+    /// Finds the files, and downloads them if they are on the Hub.
+    pub(crate) fn locate(&self, progress: &Progress) -> Result<Location> {
+        tritpack_converter::locate(&self.path, Needed::Model, progress)
     }
 
     pub(crate) fn open(&self, progress: &Progress) -> Result<Model> {
-        self.open_checked(progress, |_| Ok(())).map(|(model, _)| model)
+        self.open_checked(progress, |_| Ok(())).map(|opened| opened.model)
     }
 
-    /// Also refuses a GGUF that fails its digests, since a copy would get new ones that pass. The
-    /// watch tells later whether the source is still the one that was opened.
-    pub(crate) fn open_intact(&self, progress: &Progress) -> Result<(Model, Watch)> {
-        self.open_checked(progress, |gguf| gguf.check_digests(progress))
+    /// Opens a source that is to be copied. A GGUF that fails its digests is refused, since a copy
+    /// would get new ones that pass, and so is one whose weights are in another order than is read.
+    pub(crate) fn open_intact(&self, progress: &Progress) -> Result<Opened> {
+        let opened = self.open_checked(progress, |gguf| gguf.check_digests(progress))?;
+        tritpack_verify::check_weight_order(&opened.model, progress)?;
+        Ok(opened)
     }
 
     fn open_checked(
         &self,
         progress: &Progress,
-        check: impl FnOnce(&Gguf) -> Result<()>,
-    ) -> Result<(Model, Watch)> {
+        check: impl Fn(&Gguf) -> Result<()>,
+    ) -> Result<Opened> {
         let mut watch = Watch::start(self.locate(progress)?);
-        let mut model = watch.excuse(self.read(watch.location(), progress, check))?;
+        let locate = |path: &PathBuf| tritpack_converter::locate(path, Needed::Tokenizer, progress);
+        let tokenizer = self.tokenizer.as_ref().map(locate).transpose()?;
+        let read = |rule| {
+            let model = self.read(watch.location(), tokenizer.as_ref(), rule, progress, &check);
+            watch.prefer_source_changed_error(model)
+        };
+
+        let mut rule = self.rule;
+        let mut model = read(rule)?;
+        let mut trials = None;
+        if self.finds_rule && rule.is_none() && model.ternary.is_err() {
+            let text = self.trial_text.as_deref();
+            let tried = RuleTrials::run(
+                &model,
+                |rule| read(Some(rule)),
+                None,
+                text,
+                &Settings::on_cpu(),
+                progress,
+            )?;
+            rule = Some(tried.choose()?);
+            model = read(rule)?;
+            trials = Some(tried);
+        }
         watch.narrow_to(&model.files);
         watch.check()?;
-        model.warnings.extend_from_slice(&watch.location().warnings);
-        Ok((model, watch))
+        let settled = Self {
+            path: watch.location().path.clone(),
+            tokenizer: tokenizer.map(|location| location.path),
+            ..self.with_rule(rule)
+        };
+        Ok(Opened { model, watch, settled, trials })
     }
 
     fn read(
         &self,
         location: &Location,
+        tokenizer: Option<&Location>,
+        rule: Option<Rule>,
         progress: &Progress,
-        check: impl FnOnce(&Gguf) -> Result<()>,
+        check: impl Fn(&Gguf) -> Result<()>,
     ) -> Result<Model> {
-        if !location.is_gguf {
-            return tritpack_converter::open(location, self.absmean, progress);
+        let mut model = if location.is_gguf {
+            if tokenizer.is_some() {
+                let message = format!("`{}` is a GGUF, not a checkpoint", self.path.display());
+                return Err(Error::usage(message, "leave out --tokenizer: a GGUF has its own"));
+            }
+            let gguf = Gguf::open(&location.path, progress)?;
+            check(&gguf).map_err(|e| e.in_file(&location.path))?;
+            let mut model = gguf.model(rule)?;
+            model.provenance.source.clone_from(&location.origin);
+            model
+        } else {
+            let folder = tokenizer.map(|tokenizer| tokenizer.folder_and_file().0);
+            let options = OpenOptions { rule, tokenizer: folder, weights_only: self.weights_only };
+            let mut model = tritpack_converter::open(location, options, progress)?;
+            if let Some(gguf) = tokenizer.filter(|tokenizer| tokenizer.is_gguf) {
+                take_vocabulary(&mut model, &gguf.path, progress)?;
+            }
+            model
+        };
+        model.ignore_settings(&self.ignored_settings);
+        if !self.carries_unknown_settings {
+            model.check_settings()?;
         }
-        let gguf = Gguf::open(&location.path, progress)?;
-        check(&gguf).map_err(|e| e.in_file(&location.path))?;
-        let mut model = gguf.model(self.absmean)?;
-        model.provenance.source.clone_from(&location.origin);
         Ok(model)
     }
+}
+
+/// Gives `model` the vocabulary of the GGUF at `path`.
+fn take_vocabulary(model: &mut Model, path: &Path, progress: &Progress) -> Result<()> {
+    let vocabulary = Gguf::open(path, progress)?.model(None)?.vocabulary.and_then(|vocabulary| {
+        model.architecture.iter().try_for_each(|graph| graph.check_vocabulary(&vocabulary))?;
+        Ok(vocabulary)
+    });
+    model.vocabulary = Ok(vocabulary.map_err(|error| error.in_file(path))?);
+    Ok(())
 }

@@ -5,16 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tritpack_packer::Gguf;
-use tritpack_ternary::Model;
-use tritpack_verify::{Gates, Request, SavedLogits};
+use tritpack_ternary::{Model, Rule};
+use tritpack_verify::{Gates, Request, Rounded, RuleTrials, SavedLogits};
 
+use crate::source::Opened;
 use crate::{Context, DecodeOptions, Error, Result, Source, Verification};
 
 /// What to verify a file against. By default it is checked alone.
 #[derive(Clone, Debug)]
 pub struct VerifyOptions {
     against: Option<Source>,
-    text: Option<String>,
+    ignored_settings: Vec<String>,
+    pub(crate) text: Option<String>,
     pub(crate) gates: Gates,
     saved: Option<Arc<SavedLogits>>,
     server: Option<String>,
@@ -26,6 +28,7 @@ impl Default for VerifyOptions {
     fn default() -> Self {
         Self {
             against: None,
+            ignored_settings: Vec::new(),
             text: None,
             gates: Gates::default(),
             saved: None,
@@ -38,10 +41,18 @@ impl Default for VerifyOptions {
 
 impl VerifyOptions {
     /// Also compares every weight, setting and token with this source, and the logits with the
-    /// reference decoder's. Changes that the file records, absmean among them, are repeated on it.
+    /// reference decoder's. Changes that the file records, a rule among them, are repeated on it.
     #[must_use]
     pub fn against(mut self, source: impl Into<Option<Source>>) -> Self {
         self.against = source.into();
+        self
+    }
+
+    /// Waives the refusal of a key in the file that tritpack does not know, as
+    /// [`Source::ignore_setting`] does for a source.
+    #[must_use]
+    pub fn ignore_setting(mut self, key: impl Into<String>) -> Self {
+        self.ignored_settings.push(key.into());
         self
     }
 
@@ -117,6 +128,35 @@ impl VerifyOptions {
         self.saved.as_deref().map_or(Ok(()), SavedLogits::check)
     }
 
+    /// `source` under `rule`, and how that rule compares with the others on its `masters`.
+    fn rounded(
+        &self,
+        source: &Source,
+        masters: &Model,
+        rule: Rule,
+        trials: Option<RuleTrials>,
+        context: &Context,
+    ) -> Result<Rounded> {
+        let progress = &context.progress;
+        let open = |rule| source.with_rule(Some(rule)).open(progress);
+        let model = open(rule)?;
+        let trials = match trials {
+            None if masters.check_runnable().is_ok() => {
+                let settings = self.decoding.settings(context)?;
+                Some(RuleTrials::run(
+                    masters,
+                    open,
+                    Some(rule),
+                    self.text.as_deref(),
+                    &settings,
+                    progress,
+                )?)
+            }
+            trials => trials,
+        };
+        Ok(Rounded { rule, model, trials })
+    }
+
     /// Verifies `file` on the current threads.
     fn run(
         &self,
@@ -166,11 +206,17 @@ pub fn verify(
         context.ranks.agree("options", shared)?;
 
         let file = Gguf::open(&location.path, progress)?;
+        // A file that holds no model gets a report that says why.
+        if let Ok(mut model) = file.model(None) {
+            model.ignore_settings(&options.ignored_settings);
+            model.check_settings().map_err(|error| error.in_file(&location.path))?;
+        }
         let open = |source: &Source| {
-            let original = source.clone().absmean(None).open(progress)?;
-            let rule = tritpack_verify::Source::absmean_between(&file, &original);
-            let quantized = rule.map(|rule| source.clone().absmean(rule).open(progress));
-            Ok(tritpack_verify::Source::new(original, quantized.transpose()?))
+            let source = source.as_read_for(&file);
+            let original = source.open(progress)?;
+            let rule = tritpack_verify::Source::rule_between(&file, &original);
+            let rounded = rule.map(|rule| options.rounded(&source, &original, rule, None, context));
+            Ok(tritpack_verify::Source::new(original, rounded.transpose()?))
         };
         let mut source = options.against.as_ref().map(open).transpose()?;
         options.run(&file, source.as_mut(), context)
@@ -185,19 +231,21 @@ pub(crate) struct OutputVerifier<'a> {
 }
 
 impl<'a> OutputVerifier<'a> {
-    /// `opened` is what the conversion made of `source`.
     pub(crate) fn new(
-        source: &Source,
-        opened: &Model,
+        opened: &Opened,
         options: &'a VerifyOptions,
         context: &'a Context,
     ) -> Result<Self> {
-        let source = if source.absmean.is_some() {
-            let original = source.clone().absmean(None).open(&context.progress)?;
-            let was_quantized = original.provenance.changes != opened.provenance.changes;
-            tritpack_verify::Source::new(original, was_quantized.then(|| opened.clone()))
-        } else {
-            tritpack_verify::Source::new(opened.clone(), None)
+        let Opened { model, settled, trials, .. } = opened;
+        let source = match settled.rule {
+            Some(rule) => {
+                let original = settled.with_rule(None).open(&context.progress)?;
+                let was_rounded = original.provenance.changes != model.provenance.changes;
+                let rounded = was_rounded
+                    .then(|| options.rounded(settled, &original, rule, trials.clone(), context));
+                tritpack_verify::Source::new(original, rounded.transpose()?)
+            }
+            None => tritpack_verify::Source::new(model.clone(), None),
         };
         Ok(Self { source, options, context })
     }

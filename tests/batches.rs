@@ -3,7 +3,8 @@
 mod decoder;
 mod scheduler;
 
-use tritpack_runtime::{Batch, Device, Engine, Ranks, Sequence, Settings, Wanted};
+use tritpack_converter::{Needed, OpenOptions};
+use tritpack_runtime::{Batch, Device, Ranks, Runner, Sequence, Settings, Wanted};
 use tritpack_ternary::{Model, Progress, views};
 
 use crate::support::{mean_kl, testdata};
@@ -22,8 +23,9 @@ pub const FAMILIES: [&str; 9] = [
 
 pub fn open(model: &str) -> Model {
     let progress = Progress::default();
-    let location = tritpack_converter::locate(testdata(model).as_ref(), &progress).unwrap();
-    tritpack_converter::open(&location, None, &progress).unwrap()
+    let location =
+        tritpack_converter::locate(testdata(model).as_ref(), Needed::Model, &progress).unwrap();
+    tritpack_converter::open(&location, OpenOptions::default(), &progress).unwrap()
 }
 
 pub fn settings(device: Device) -> Settings {
@@ -31,34 +33,34 @@ pub fn settings(device: Device) -> Settings {
     Settings { device, layout: None, kernel: None, activations: None, threads: 2, ranks }
 }
 
-fn load(model: &Model, device: Device) -> Engine {
-    Engine::load(model, &settings(device), &Progress::default()).unwrap()
+fn load(model: &Model, device: Device) -> Runner {
+    Runner::load(model, &settings(device), &Progress::default()).unwrap()
 }
 
 /// Some rows of the logits of three texts: first each text alone, and then all in company.
 pub fn alone_and_in_company(model: &str, device: Device) -> [Vec<Vec<f32>>; 2] {
-    let mut engine = load(&open(model), device);
-    let vocabulary = engine.architecture().vocabulary;
+    let mut runner = load(&open(model), device);
+    let vocabulary = runner.architecture().settings.vocabulary;
     let rows = |logits: &[f32]| logits.chunks(vocabulary).map(<[f32]>::to_vec).collect::<Vec<_>>();
     // The last text is long enough for LongRoPE's other factors.
     let texts =
         [40, 23, 150].map(|length| (0..length).map(|i| i * length % 500).collect::<Vec<u32>>());
     let [a, b, c] = texts.each_ref().map(|text| {
-        let mut sequence = engine.sequence(text.len()).unwrap();
-        rows(engine.forward(Batch::of(&mut sequence, text, Wanted::All)).unwrap())
+        let mut sequence = runner.sequence(text.len()).unwrap();
+        rows(runner.forward(Batch::of(&mut sequence, text, Wanted::All)).unwrap())
     });
     let alone = [&a[..1], &c[99..100], &b[22..], &a[1..], &c[100..101]].concat();
 
     let [mut first, mut second, mut third] =
-        texts.each_ref().map(|text| engine.sequence(text.len()).unwrap());
+        texts.each_ref().map(|text| runner.sequence(text.len()).unwrap());
     let mut batch = Batch::of(&mut first, &texts[0][..1], Wanted::Last);
     batch.push(&mut second, &texts[1][..22], Wanted::None);
     batch.push(&mut third, &texts[2][..100], Wanted::Last);
-    let mut together = rows(engine.forward(batch).unwrap());
+    let mut together = rows(runner.forward(batch).unwrap());
     let mut batch = Batch::of(&mut second, &texts[1][22..], Wanted::All);
     batch.push(&mut first, &texts[0][1..], Wanted::All);
     batch.push(&mut third, &texts[2][100..101], Wanted::Last);
-    together.extend(rows(engine.forward(batch).unwrap()));
+    together.extend(rows(runner.forward(batch).unwrap()));
     [alone, together]
 }
 
@@ -84,26 +86,26 @@ fn gpu_sequences_share_a_batch() {
 /// Takes a text to its end, and then again from its middle: cut back, copied, and restarted.
 pub fn assert_a_sequence_goes_back(device: Device) {
     for model in ["qwen35", "mistral"] {
-        let mut engine = load(&open(model), device);
+        let mut runner = load(&open(model), device);
         let text: Vec<u32> = (0..50).map(|i| i * 37 % 500).collect();
         let (start, end) = text.split_at(21);
-        let take = |engine: &mut Engine, sequence: &mut Sequence, tokens: &[u32]| {
-            engine.forward(Batch::of(sequence, tokens, Wanted::Last)).unwrap().to_vec()
+        let take = |runner: &mut Runner, sequence: &mut Sequence, tokens: &[u32]| {
+            runner.forward(Batch::of(sequence, tokens, Wanted::Last)).unwrap().to_vec()
         };
-        let mut sequence = engine.sequence(text.len()).unwrap();
-        let mut snapshot = engine.snapshot().unwrap();
-        let middle = take(&mut engine, &mut sequence, start);
-        engine.save(&sequence, &mut snapshot).unwrap();
-        let last = take(&mut engine, &mut sequence, end);
+        let mut sequence = runner.sequence(text.len()).unwrap();
+        let mut snapshot = runner.snapshot().unwrap();
+        let middle = take(&mut runner, &mut sequence, start);
+        runner.save(&sequence, &mut snapshot).unwrap();
+        let last = take(&mut runner, &mut sequence, end);
 
-        let mut copy = engine.sequence(200).unwrap();
-        take(&mut engine, &mut copy, &[5; 60]);
-        engine.copy_prefix(&sequence, &mut copy, start.len(), Some(&snapshot)).unwrap();
-        assert!(take(&mut engine, &mut copy, end) == last, "{model}");
-        engine.rewind(&mut sequence, start.len(), Some(&snapshot)).unwrap();
-        assert!(take(&mut engine, &mut sequence, end) == last, "{model}");
-        engine.restart(&mut sequence, text.len()).unwrap();
-        assert!(take(&mut engine, &mut sequence, start) == middle, "{model}");
+        let mut copy = runner.sequence(200).unwrap();
+        take(&mut runner, &mut copy, &[5; 60]);
+        runner.copy_prefix(&sequence, &mut copy, start.len(), Some(&snapshot)).unwrap();
+        assert!(take(&mut runner, &mut copy, end) == last, "{model}");
+        runner.rewind(&mut sequence, start.len(), Some(&snapshot)).unwrap();
+        assert!(take(&mut runner, &mut sequence, end) == last, "{model}");
+        runner.restart(&mut sequence, text.len()).unwrap();
+        assert!(take(&mut runner, &mut sequence, start) == middle, "{model}");
     }
 }
 
@@ -122,13 +124,13 @@ pub fn assert_overflow_is_named(device: Device) {
     let mut model = open("qwen2");
     let values = model.tensors.iter_mut().find(|t| t.name == "blk.1.attn_v.weight").unwrap();
     *values = views::multiply(values, 1e6);
-    let mut engine = load(&model, device);
+    let mut runner = load(&model, device);
     for tokens in [&[7][..], &[7, 8, 9]] {
-        let mut sequence = engine.sequence(3).unwrap();
-        let error = engine.likeliest(&mut sequence, tokens).unwrap_err();
+        let mut sequence = runner.sequence(3).unwrap();
+        let error = runner.likeliest(&mut sequence, tokens).unwrap_err();
         assert_eq!(error.code(), "activation_overflow");
         assert!(error.to_string().contains("layer 1"), "{error}");
-        assert!(engine.forward(Batch::of(&mut sequence, tokens, Wanted::None)).is_err());
+        assert!(runner.forward(Batch::of(&mut sequence, tokens, Wanted::None)).is_err());
         assert_eq!(sequence.position(), 0);
     }
 }

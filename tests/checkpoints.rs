@@ -3,11 +3,14 @@
 mod as_users_have_them;
 mod families;
 mod limits;
+mod loaders;
 mod refusals;
+mod rules;
 mod settings;
 mod tokenizer_files;
 mod tokenizer_probe;
 mod tokenizers;
+mod trainers;
 mod traps;
 mod upstream;
 

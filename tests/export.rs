@@ -27,7 +27,7 @@ fn obstacle(model: &str, form: &str) -> Option<&'static str> {
         ("packed", _) => Some("and not just one"),
         (_, "bitcpm") => Some("LongRoPE"),
         (_, "bitnet" | "bitnet-master" | "onebit") => Some("--as packed"),
-        (_, "mistral") => Some("with a sliding window"),
+        (_, "mistral") => Some("passes over `sliding_window`"),
         (_, "trilm") => Some("groups of 32"),
         _ => None,
     }
@@ -158,7 +158,7 @@ fn the_card_the_sampling_defaults_and_every_template_go_along() {
         "general.languages=no,en",
         "general.base_model.0.repo_url=https://huggingface.co/owner/base",
         "general.sampling.temp=0.6",
-        "tokenizer.chat_template.tool_use={{ tools }}",
+        "tokenizer.chat_template.tool_use={{ tools }}{{ messages }}",
     ];
     let source = testdata("catq");
     let sets = keys.iter().flat_map(|key| ["--set", key]);

@@ -106,7 +106,7 @@ fn only_the_files_needed_are_fetched_and_only_once() {
 }
 
 #[test]
-fn the_card_is_fetched_too_and_a_cache_without_it_still_serves() {
+fn the_card_is_fetched_too_and_a_cache_without_it_is_refused() {
     let user = User::with_model("paretoq");
     user.hub.state().files.insert("README.md".into(), "---\nlicense: mit\n---\n".into());
     let license = || Raw::read(user.sandbox.path("out.gguf")).get("general.license");
@@ -114,8 +114,7 @@ fn the_card_is_fetched_too_and_a_cache_without_it_still_serves() {
     assert_eq!(license(), Some(text("mit")));
 
     fs::remove_file(user.cached(&format!("snapshots/{COMMIT}/README.md"))).unwrap();
-    user.convert(SOURCE, &[("HF_HUB_OFFLINE", "1")]).exits(0).says("`README.md` are left out");
-    assert_eq!(license(), None);
+    user.convert(SOURCE, &[("HF_HUB_OFFLINE", "1")]).refuses("`README.md` is not in the cache");
 }
 
 #[test]
@@ -211,4 +210,30 @@ fn the_weights_that_the_config_names_are_fetched_and_so_is_a_slow_tokenizer() {
         assert!([named, "b.safetensors", "vocab.json", "merges.txt"].map(has) == [true; 4]);
         assert!(!has("model.safetensors"));
     }
+}
+
+#[test]
+fn a_tokenizer_or_a_lone_file_of_weights_is_fetched_alone() {
+    let user = User::with_model("catq");
+    user.sandbox.copy("catq", "snapshot");
+    fs::remove_file(user.sandbox.path("snapshot/tokenizer.json")).unwrap();
+    let mut convert = user.command(&["convert", "snapshot", "--tokenizer", SOURCE]);
+    Run::from(convert.output().unwrap()).exits(0);
+    assert!(!user.downloads().contains(&"model.safetensors".into()));
+
+    user.publish(Path::new(&testdata("upstream/trainer")), "runs/");
+    let mut inspect = user.command(&["inspect", "hf:owner/model/runs/script.pt", "--absmean"]);
+    Run::from(inspect.output().unwrap()).exits(0);
+    assert_eq!(user.downloads(), ["runs/script.pt"]);
+}
+
+#[test]
+fn a_model_s_own_code_is_noticed_on_the_hub_too() {
+    let user = User::new();
+    let folder = user.sandbox.copy("catq", "model");
+    user.sandbox
+        .edit("model/config.json", |config| config["auto_map"]["AutoModel"] = "mine.Model".into());
+    fs::write(folder.join("mine.py"), "").unwrap();
+    user.publish(&folder, "");
+    user.convert(SOURCE, &[]).refuses("`mine.py`");
 }

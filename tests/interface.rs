@@ -12,7 +12,9 @@ use crate::support::{Sandbox, testdata};
 const DECODING: &str = "--layout --kernel --activations --device";
 const SWEEP: &str = "--rows --columns --zero-densities --kernel --svg";
 const CONVERTING: &str = "-o, --format --for --absmean --embeddings --fallback --lossy \
-    --split-size --zstd --dry-run --verify --force --text --max-kl --max-loss --strict --set";
+    --split-size --zstd --dry-run --verify --force --text --max-kl --max-loss --strict --set \
+    --max-perplexity";
+const READING: &str = "--absmean --absmax --ignore-setting --tokenizer";
 
 #[test]
 fn every_command_keeps_its_flags() {
@@ -45,7 +47,13 @@ fn every_command_keeps_its_flags() {
         ("chat", &["--system -n, --context --absmean", CHOOSING, DECODING]),
         ("serve", &[SERVING, DECODING]),
     ];
-    for (command, flags) in commands.into_iter().chain(conversing) {
+    let checking: [(&str, &[&str]); 2] = [
+        ("convert", &["--weights-only"]),
+        ("verify", &["--max-perplexity --ignore-setting --tokenizer"]),
+    ];
+    let reading = "convert pack inspect export diff run perplexity chat serve".split(' ');
+    let reading = reading.map(|command| (command, &[READING][..]));
+    for (command, flags) in commands.into_iter().chain(conversing).chain(checking).chain(reading) {
         let help = Sandbox::new().run(command.split(' ').chain(["--help"])).exits(0).stdout;
         let words: Vec<&str> = help.split([' ', '\n', '[']).collect();
         for flag in flags.join(" ").split(' ').chain(["--json", "--threads", "--quiet"]) {

@@ -342,6 +342,7 @@ fn as_released(sandbox: &Sandbox, name: &str) {
     let newer = ["tritpack.digest.keys", "tritpack.digest.values"];
     raw.keys.retain(|(key, _)| !key.starts_with("general.") || old.contains(&key.as_str()));
     raw.keys.retain(|(key, _)| !newer.contains(&key.as_str()));
+    raw.set("tritpack.version", text("0.1.0"));
     raw.set("general.name", text(name));
     raw.set("tritpack.activations", text("128"));
     raw.write(sandbox.path("m.gguf"));

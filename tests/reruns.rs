@@ -146,6 +146,7 @@ fn a_file_that_tokenizes_otherwise_keeps_its_tokens_and_needs_force() {
     for key in ["tokenizer.prefix_before_space", "digest.keys", "digest.values", "digest.shapes"] {
         remove(&mut raw, &format!("tritpack.{key}"));
     }
+    raw.set("tritpack.version", text("0.1.0"));
     raw.write(sandbox.path(&file));
     assert_eq!(tokens().as_array().unwrap().len() + 1, today.as_array().unwrap().len());
     sandbox.run(["verify", &file, "--against", &testdata("onebit")]).exits(0);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tritpack_kernels::gpu::cuda::{Handle, baselines};
 use tritpack_kernels::{Pool, probe};
 use tritpack_runtime::{
-    Batch, Device, Engine, Footprint, Ranks, Sequence, Settings, Traffic, Wanted,
+    Batch, Device, Footprint, Ranks, Runner, Sequence, Settings, Traffic, Wanted,
 };
 use tritpack_ternary::{Error, Model, Progress, Result};
 
@@ -124,32 +124,32 @@ pub fn measure(
 ) -> Result<Report> {
     let ranks = &settings.ranks;
     let architecture = model.architecture()?;
-    tritpack_runtime::check_length(workload.length(), architecture.context)?;
+    tritpack_runtime::check_length(workload.length(), architecture.settings.context)?;
     let is_on_cuda = settings.device == Device::Cuda && ranks.count() == 1;
     let handle = is_on_cuda.then(Handle::open).transpose()?;
     let free_bytes = || handle.as_ref().map(Handle::free_bytes).transpose();
     let free_before = free_bytes()?;
-    let mut engine = Engine::load(model, settings, progress)?;
-    if workload.streams > engine.batch_size() {
+    let mut runner = Runner::load(model, settings, progress)?;
+    if workload.streams > runner.batch_size() {
         let message = format!("{} streams do not fit one batch", workload.streams);
-        return Err(Error::usage(message, format!("use at most {}", engine.batch_size())));
+        return Err(Error::usage(message, format!("use at most {}", runner.batch_size())));
     }
-    let sequences = (0..workload.streams).map(|_| engine.sequence(workload.length()));
+    let sequences = (0..workload.streams).map(|_| runner.sequence(workload.length()));
     let mut sequences = sequences.collect::<Result<Vec<_>>>()?;
 
     let warm_up = workload.warm_up(settings.device);
     progress.begin("decoding", (workload.streams * (warm_up.length() + workload.length())) as u64);
-    Run::time(&mut engine, &mut sequences, warm_up, ranks, progress)?;
-    let run = Run::time(&mut engine, &mut sequences, workload, ranks, progress)?;
+    Run::time(&mut runner, &mut sequences, warm_up, ranks, progress)?;
+    let run = Run::time(&mut runner, &mut sequences, workload, ranks, progress)?;
 
     let cache_bytes = sequences.iter().map(Sequence::bytes).sum();
-    let footprint = Footprint { cache_bytes, ..engine.footprint().clone() };
+    let footprint = Footprint { cache_bytes, ..runner.footprint().clone() };
     let all_ranks = ranks.all(run.spent(&footprint, settings.threads, workload))?;
     let bytes_per_token = all_ranks.iter().map(|rank| rank.bytes_per_token).sum();
     let device_memory_bytes =
         free_before.zip(free_bytes()?).map(|(before, after)| before.saturating_sub(after));
     drop(sequences);
-    drop(engine);
+    drop(runner);
     let bandwidth = match &handle {
         Some(handle) => Some(baselines::read_bandwidth(handle)?),
         None if settings.device == Device::Wgpu => Some(crate::wgpu::read_bandwidth()?),
@@ -189,19 +189,19 @@ fn cpu_bandwidth(settings: &Settings, freed_bytes: u64) -> Result<f64> {
 
 /// Takes a prompt, and returns the likeliest token after it.
 fn prefill(
-    engine: &mut Engine,
+    runner: &mut Runner,
     sequence: &mut Sequence,
     prompt: &[u32],
     progress: &Progress,
 ) -> Result<u32> {
-    let mut pieces = prompt.chunks(engine.batch_size());
+    let mut pieces = prompt.chunks(runner.batch_size());
     let last = pieces.next_back().expect("a prompt has tokens");
     for piece in pieces {
         progress.advance(piece.len() as u64)?;
-        engine.forward(Batch::of(sequence, piece, Wanted::None))?;
+        runner.forward(Batch::of(sequence, piece, Wanted::None))?;
     }
     progress.advance(last.len() as u64)?;
-    engine.likeliest(sequence, last)
+    runner.likeliest(sequence, last)
 }
 
 /// The timed part of the benchmark, as one rank saw it.
@@ -215,7 +215,7 @@ struct Run {
 
 impl Run {
     fn time(
-        engine: &mut Engine,
+        runner: &mut Runner,
         sequences: &mut [Sequence],
         workload: Workload,
         ranks: &Ranks,
@@ -224,9 +224,9 @@ impl Run {
         let start = Instant::now();
         let mut tokens = Vec::new();
         for (stream, sequence) in sequences.iter_mut().enumerate() {
-            let prompt = workload.prompt(stream, engine.architecture().vocabulary);
-            engine.restart(sequence, workload.length())?;
-            tokens.push(prefill(engine, sequence, &prompt, progress)?);
+            let prompt = workload.prompt(stream, runner.architecture().settings.vocabulary);
+            runner.restart(sequence, workload.length())?;
+            tokens.push(prefill(runner, sequence, &prompt, progress)?);
         }
         let prefill_seconds = start.elapsed().as_secs_f64();
 
@@ -239,7 +239,7 @@ impl Run {
             for (sequence, &token) in sequences.iter_mut().zip(&tokens) {
                 batch.push(sequence, &[token], Wanted::Last);
             }
-            tokens = engine.likeliest_each(batch)?;
+            tokens = runner.likeliest_each(batch)?;
             checksum = checksum.wrapping_mul(31).wrapping_add(tokens[0]);
         }
         Ok(Self {

@@ -4,31 +4,57 @@ use std::cmp::Ordering;
 use std::path::Path;
 use std::sync::Arc;
 
-use tritpack_ternary::absmean::Absmean;
+use tritpack_ternary::graph_keys::names::ARCHITECTURE;
 use tritpack_ternary::{
-    Activations, Change, Code, Error, Model, Progress, Provenance, Result, Role, Tensor, Warning,
-    bands, limits, text,
+    Activations, Change, Code, Error, Metadata, Model, Progress, Provenance, Result, Role, Rule,
+    Tensor, Warning, bands, general, limits, text,
 };
 
-use crate::container::Weights;
-use crate::graph::{self, Graph, Rotation, class};
+use crate::container::{Shards, Weights, holds_weights};
+use crate::files::names_in;
+use crate::graph::{self, Loader, Rotation, class};
 use crate::json::{Document, is_present};
 use crate::storage::{self, Declaration, Kind};
 use crate::{Location, card, tokenizer};
 
+/// What a user adds to a checkpoint's own account of itself.
+#[derive(Clone, Copy, Default)]
+pub struct OpenOptions<'a> {
+    /// The rule that rounds float matrices which are not ternary.
+    pub rule: Option<Rule>,
+    /// The folder of the tokenizer, if that is not the checkpoint's own.
+    pub tokenizer: Option<&'a Path>,
+    /// Whether to take the tensors under their own names, without a graph or a tokenizer.
+    pub weights_only: bool,
+}
+
 /// Opens the checkpoint at `location`, and reads only as much as tells how it is stored.
 ///
-/// With `absmean`, float projections that are not ternary are quantized by that rule. A model whose
-/// graph or tokenizer is not understood still opens, under its source's names, and says why not.
-pub fn open(location: &Location, absmean: Option<Absmean>, progress: &Progress) -> Result<Model> {
+/// A model whose graph or tokenizer is not understood still opens, under its source's names, and
+/// says why not. So does a file of weights that has no config beside it.
+pub fn open(location: &Location, options: OpenOptions, progress: &Progress) -> Result<Model> {
     let (folder, named) = location.folder_and_file();
-    let config = read_config(folder)?;
-    let config = config.root();
-    let mut warnings = Vec::new();
-    let declaration = Declaration::read(config)?;
-    let graph = declaration.review(&mut warnings).and_then(|()| Graph::read(config, &mut warnings));
-    let Weights { tensors: mut stored, files, file_bytes } =
-        Weights::open(folder, config, named, progress)?;
+    let named = named.and_then(Path::file_name).and_then(|name| name.to_str());
+    let document = read_config(folder, named)?;
+    let config = document.root();
+    // What the settings alone rule out is refused before any weight is read.
+    Declaration::read(config, Loader::Transformers)?;
+    let shards = Shards::find(folder, &names_in(folder), config, named, |_| Ok(()))?;
+    let weights = Weights::open(folder, &shards.files, progress)?;
+    let loader = Loader::of(config, weights.saved_by_mlx);
+    // mlx-lm goes by the files alone.
+    if loader == Loader::Transformers {
+        shards.check(&weights)?;
+    }
+    let Weights { tensors: mut stored, files, file_bytes, mut warnings, .. } = weights;
+
+    let declaration = Declaration::read(config, loader)?;
+    let graph = match document.exists() {
+        _ if options.weights_only => Err(Error::weights_only()),
+        false => Err(missing_config(folder, "put the model's `config.json` beside its weights")),
+        true => (declaration.review(config, &mut warnings))
+            .and_then(|()| loader.graph(folder, config, &mut warnings)),
+    };
     if graph.is_ok() {
         stored = graph::plain_names(stored)?;
         graph::unfuse_experts(&mut stored)?;
@@ -36,28 +62,37 @@ pub fn open(location: &Location, absmean: Option<Absmean>, progress: &Progress) 
     }
     let graph = graph
         .and_then(|graph| Ok((graph, Rotation::read(folder, config, &mut stored, &mut warnings)?)));
-    let tensors = storage::read(stored, &declaration, absmean, progress);
+    let tensors = storage::read(stored, &declaration, options.rule, graph.is_ok(), progress);
     let mut tensors = tensors.map_err(|error| match (&graph, error.id()) {
-        (Err(missing), Code::UnsupportedQuantization) => {
+        (Err(missing), Code::UnsupportedQuantization) if !options.weights_only => {
             error.at(format_args!("{missing}, and its weights cannot be read either"))
         }
         _ => error,
     })?;
     tensors.sort_by(|(a, _), (b, _)| natural_order(&a.name, &b.name));
-    if class::ties_head(config)? {
+    if !options.weights_only && class::ties_head(config)? {
         drop_repeated_head(&mut tensors, progress)?;
     }
 
-    let (provenance, storage) = describe(location, &tensors, absmean, &mut warnings);
-    let ternary = check_ternary(&tensors);
+    let (provenance, storage) = describe(location, &tensors, options.rule, &mut warnings);
+    let ternary = check_ternary(&tensors, graph.is_ok());
     let mut tensors: Vec<Tensor> = tensors.into_iter().map(|(tensor, _)| tensor).collect();
     let architecture = graph.and_then(|(graph, rotation)| {
         let (architecture, renamed) = graph::rename(graph, rotation, &declaration, &tensors)?;
         tensors = renamed;
         Ok(architecture)
     });
-    let rows = architecture.as_ref().ok().map(|architecture| architecture.vocabulary);
-    let vocabulary = tokenizer::read(folder, config, rows, &mut warnings).map(Arc::new);
+    let rows = architecture.as_ref().ok().map(|architecture| architecture.settings.vocabulary);
+    let vocabulary = match options.weights_only {
+        true => Err(Error::weights_only()),
+        false => tokenizer::read(
+            options.tokenizer.unwrap_or(folder),
+            folder,
+            config,
+            rows,
+            &mut warnings,
+        ),
+    };
     let implied = match &architecture {
         _ if declaration.rounds_activations() => Activations::Token,
         _ if provenance.has_rule_with_activations() => Activations::Token,
@@ -68,15 +103,19 @@ pub fn open(location: &Location, absmean: Option<Absmean>, progress: &Progress) 
     let activations = stated.get_or(implied.name())?.parse();
     let activations = activations.map_err(|_| stated.invalid("\"token\" or \"128\""))?;
     let unread_settings = graph::unread_settings(config, architecture.is_ok());
-    let card = card::read(folder, &location.name, &tensors, &mut warnings);
+    // A card beside a lone file of weights may describe anything.
+    let card = match document.exists() {
+        true => card::read(folder, &location.name, &tensors, &mut warnings),
+        false => Metadata::default(),
+    };
     Ok(Model {
         name: location.name.clone(),
         tensors,
         architecture,
-        vocabulary,
+        vocabulary: vocabulary.map(Arc::new),
         ternary,
         activations,
-        metadata: None,
+        metadata: options.weights_only.then(|| Arc::new(weights_only_keys(&location.name, &card))),
         card,
         unread_settings: Some(unread_settings),
         provenance,
@@ -87,7 +126,9 @@ pub fn open(location: &Location, absmean: Option<Absmean>, progress: &Progress) 
     })
 }
 
-pub(crate) fn read_config(folder: &Path) -> Result<Document> {
+/// The config in `folder`, with a decoder's own settings lifted to the top. It may be missing
+/// only if the user `named` a file of weights.
+pub(crate) fn read_config(folder: &Path, named: Option<&str>) -> Result<Document> {
     // transformers would apply the adapter, even to a whole model beside it.
     if is_present(&folder.join("adapter_config.json")) {
         let hint = "PEFT adds a LoRA beside the ternary weights, and no ternary model equals that \
@@ -96,13 +137,26 @@ pub(crate) fn read_config(folder: &Path) -> Result<Document> {
         return Err(Error::refused(Code::Adapter, "it holds a LoRA adapter", hint).in_file(folder));
     }
     let config = Document::read(folder, "config.json", limits::SETTINGS_BYTES)?;
-    if !config.exists() {
-        let hint = "name a GGUF file, or a folder that `save_pretrained` wrote";
-        return Err(
-            Error::refused(Code::MissingConfig, "it holds no `config.json`", hint).in_file(folder)
-        );
+    if !config.exists() && !named.is_some_and(|file| holds_weights(file.as_ref())) {
+        let hint = "name a GGUF file, a folder that `save_pretrained` wrote, or a file of weights";
+        return Err(missing_config(folder, hint));
     }
     graph::flatten(config)
+}
+
+fn missing_config(folder: &Path, hint: &str) -> Error {
+    Error::refused(Code::MissingConfig, "it holds no `config.json`", hint).in_file(folder)
+}
+
+/// All that a file of weights only says of its model.
+fn weights_only_keys(name: &str, card: &Metadata) -> Metadata {
+    let mut keys = Metadata::default();
+    keys.set_text(ARCHITECTURE, Model::WEIGHTS_ONLY);
+    keys.set_text(general::NAME, name);
+    for (key, value) in card.iter() {
+        keys.set(key, value.clone());
+    }
+    keys
 }
 
 /// Orders layer 2 before layer 10.
@@ -142,7 +196,7 @@ fn drop_repeated_head(tensors: &mut Vec<(Tensor, Kind)>, progress: &Progress) ->
 fn describe(
     location: &Location,
     tensors: &[(Tensor, Kind)],
-    absmean: Option<Absmean>,
+    rule: Option<Rule>,
     warnings: &mut Vec<Warning>,
 ) -> (Provenance, String) {
     let mut kinds: Vec<_> = tensors.iter().filter_map(|(_, kind)| kind.description()).collect();
@@ -155,25 +209,34 @@ fn describe(
     let storage = text::list(words, "and");
     let mut provenance =
         Provenance { source: location.origin.clone(), rule: rules.join("+"), changes: Vec::new() };
-    if let Some(rule) = absmean {
+    if let Some(rule) = rule {
         match tensors.iter().filter(|(_, kind)| *kind == Kind::Requested(rule)).count() {
             0 => {
-                let message = format!("--absmean changes nothing: the checkpoint holds {storage}");
+                let message = format!("--{rule} changes nothing: the checkpoint holds {storage}");
                 warnings.push(Warning::new(Code::AbsmeanUnused, message));
             }
             count => {
-                provenance.record(&Change::Absmean(rule), format_args!("quantized {count} tensors"))
+                provenance.record(&Change::Rounded(rule), format_args!("quantized {count} tensors"))
             }
         }
     }
     (provenance, storage)
 }
 
-fn check_ternary(tensors: &[(Tensor, Kind)]) -> Result<()> {
-    let Some((tensor, _)) = tensors.iter().find(|(_, kind)| *kind == Kind::NotTernary) else {
-        return Ok(());
+/// Names the first projection that is not ternary, or the first matrix if none is.
+fn check_ternary(tensors: &[(Tensor, Kind)], has_graph: bool) -> Result<()> {
+    let has_trits = tensors.iter().any(|(tensor, _)| tensor.is_ternary());
+    let projection = tensors.iter().find(|(_, kind)| *kind == Kind::NotTernary);
+    let matrix = || tensors.iter().find(|(tensor, _)| !has_trits && tensor.shape.rows() > 1);
+    let Some((tensor, _)) = projection.or_else(matrix) else {
+        let hint = "name a checkpoint that holds a model's matrices";
+        let empty = Error::refused(Code::NotTernary, "it holds no matrix of weights", hint);
+        return if has_trits { Ok(()) } else { Err(empty) };
     };
     // A NaN also keeps a tensor from being recovered, and is then the better thing to report.
     tensor.for_bytes(0..tensor.shape.rows(), |_, _| Ok(()))?;
-    Err(Error::not_ternary(&tensor.name))
+    let error = Error::not_ternary(&tensor.name);
+    // Rules are tried by running the model, which takes its graph.
+    let hint = "if these are master weights, pass their rule with --absmean or --absmax";
+    Err(if has_graph { error } else { error.with_hint(hint) })
 }

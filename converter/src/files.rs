@@ -1,5 +1,8 @@
 //! The names that the files of a model have.
 
+use std::collections::BTreeSet;
+use std::path::Path;
+
 /// The small files that opening a checkpoint looks for.
 const SETTINGS: [&str; 13] = [
     "adapter_config.json",
@@ -50,4 +53,10 @@ pub(crate) fn same_model(one: &str, other: &str) -> bool {
         || (count(one).is_some()
             && count(one) == count(other)
             && gguf_stem(one) == gguf_stem(other))
+}
+
+/// A folder that cannot be listed has no names. Whoever opens its files reports why.
+pub(crate) fn names_in(folder: &Path) -> BTreeSet<String> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }

@@ -11,7 +11,6 @@
 mod address;
 mod card;
 mod checkpoint;
-mod classes;
 mod container;
 mod export;
 mod files;
@@ -25,8 +24,9 @@ mod storage;
 mod tokenizer;
 mod watch;
 
-pub use checkpoint::open;
+pub use card::check as check_card;
+pub use checkpoint::{OpenOptions, open};
 pub use export::{ExportForm, ExportPlan};
-pub use locate::locate;
+pub use locate::{Needed, locate};
 pub use location::Location;
 pub use watch::Watch;

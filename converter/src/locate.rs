@@ -7,23 +7,30 @@ use tritpack_ternary::{Progress, Result};
 use crate::Location;
 use crate::address::Address;
 
+/// What is wanted of a source, and so is downloaded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Needed {
+    /// The whole model.
+    Model,
+    /// Its tokenizer and chat templates.
+    Tokenizer,
+}
+
 /// Finds `source`. Only `hf:` and an address on the Hub download: a mistyped path never does.
-pub fn locate(source: &Path, progress: &Progress) -> Result<Location> {
+pub fn locate(source: &Path, needed: Needed, progress: &Progress) -> Result<Location> {
     match source.to_str().and_then(Address::parse) {
-        Some(address) if !source.exists() => download(&address?, progress),
+        Some(address) if !source.exists() => download(&address?, needed, progress),
         _ => Location::of(source),
     }
 }
 
 #[cfg(feature = "hub")]
-fn download(address: &Address, progress: &Progress) -> Result<Location> {
-    let mut warnings = Vec::new();
-    let path = crate::hub::download(address, progress, &mut warnings)?;
-    Ok(Location { warnings, ..Location::of(&path)? })
+fn download(address: &Address, needed: Needed, progress: &Progress) -> Result<Location> {
+    Location::of(&crate::hub::download(address, needed, progress)?)
 }
 
 #[cfg(not(feature = "hub"))]
-fn download(_: &Address, _: &Progress) -> Result<Location> {
+fn download(_: &Address, _: Needed, _: &Progress) -> Result<Location> {
     let message = "this build of tritpack has no network code";
     let hint = "download the model with `hf download`, or build with the `hub` feature";
     Err(tritpack_ternary::Error::refused(tritpack_ternary::Code::HubDisabled, message, hint))

@@ -4,9 +4,11 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use tritpack_ternary::{Code, Error, Result, Warning};
+use tritpack_ternary::{Code, Error, Result};
 
+use crate::container::holds_weights;
 use crate::files::{gguf_stem, has_gguf_name};
+use crate::json::is_present;
 
 /// A source that is on this machine.
 #[derive(Clone, Debug)]
@@ -19,8 +21,6 @@ pub struct Location {
     pub name: String,
     /// The Hub id and commit, or the folder's or file's name.
     pub origin: String,
-    /// What finding it turned up.
-    pub warnings: Vec<Warning>,
 }
 
 impl Location {
@@ -39,21 +39,20 @@ impl Location {
             );
         }
         let is_gguf = metadata.is_file() && is_gguf(path).map_err(unreadable)?;
-        let mut location = Self {
-            path: path.into(),
-            is_gguf,
-            name: String::new(),
-            origin: String::new(),
-            warnings: Vec::new(),
-        };
+        let mut location =
+            Self { path: path.into(), is_gguf, name: String::new(), origin: String::new() };
         let folder = location.folder_and_file().0.canonicalize().map_err(unreadable)?;
-        (location.name, location.origin) = match (is_gguf, snapshot(&folder)) {
+        let is_lone =
+            holds_weights(path) && path.is_file() && !is_present(&folder.join("config.json"));
+        (location.name, location.origin) = match (is_gguf || is_lone, snapshot(&folder)) {
             (false, Some((id, commit))) => (file_name(Path::new(&id)), format!("{id}@{commit}")),
             (false, None) => (file_name(&folder), file_name(&folder)),
             (true, snapshot) => {
                 let file = file_name(path);
                 let repository = snapshot.map(|(id, commit)| format!("{id}@{commit}/"));
-                (gguf_stem(&file).to_owned(), repository.unwrap_or_default() + &file)
+                let stem =
+                    if is_lone { file.rsplit_once('.').unwrap_or_default().0 } else { &file };
+                (gguf_stem(stem).to_owned(), repository.unwrap_or_default() + &file)
             }
         };
         Ok(location)
@@ -61,7 +60,7 @@ impl Location {
 
     /// The folder, and the file in it if one was named. A link is not followed to the file, since
     /// the Hub's cache keeps that in another folder.
-    pub(crate) fn folder_and_file(&self) -> (&Path, Option<&Path>) {
+    pub fn folder_and_file(&self) -> (&Path, Option<&Path>) {
         if self.path.is_dir() {
             return (&self.path, None);
         }

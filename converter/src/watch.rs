@@ -11,7 +11,7 @@ use tritpack_ternary::{ErrorKind, Result, Stamp};
 
 use crate::Location;
 use crate::container::{holds_weights, is_index};
-use crate::files::{TEMPLATES, is_setting, same_model};
+use crate::files::{TEMPLATES, is_setting, names_in, same_model};
 
 /// The files of a source, as they once were.
 pub struct Watch {
@@ -56,7 +56,7 @@ impl Watch {
     }
 
     /// Passes `outcome` on, unless it is a refusal that a change to the source may have caused.
-    pub fn excuse<T>(&self, outcome: Result<T>) -> Result<T> {
+    pub fn prefer_source_changed_error<T>(&self, outcome: Result<T>) -> Result<T> {
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Refused) {
             self.check()?;
         }
@@ -83,10 +83,4 @@ impl Watch {
         let stamp = |path: PathBuf| Some((path.clone(), Stamp::of(&path.metadata().ok()?)));
         files.iter().map(|file| folder.join(file)).filter_map(stamp).collect()
     }
-}
-
-/// A folder that cannot be listed has no names. Whoever opens its files reports why.
-fn names_in(folder: &Path) -> Vec<String> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tritpack_converter::{locate, open};
+use tritpack_converter::{Needed, OpenOptions, locate, open};
 use tritpack_ternary::{ErrorKind, Progress};
 
 /// The place of each value in `value`. Long tables are all alike, so three entries stand for each.
@@ -46,7 +46,7 @@ fn any_odd_value_in_any_file_opens_or_is_refused() {
             fs::write(folder.path().join(file.file_name()), fs::read(file.path()).unwrap())
                 .unwrap();
         }
-        let location = locate(folder.path(), &progress).unwrap();
+        let location = locate(folder.path(), Needed::Model, &progress).unwrap();
         let path = folder.path().join(name);
         let clean: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
         let mut places = Vec::new();
@@ -56,7 +56,7 @@ fn any_odd_value_in_any_file_opens_or_is_refused() {
                 let mut changed = clean.clone();
                 *changed.pointer_mut(place).unwrap() = value.clone();
                 fs::write(&path, changed.to_string()).unwrap();
-                let opened = open(&location, None, &progress);
+                let opened = open(&location, OpenOptions::default(), &progress);
                 if let Err(error) = opened.and_then(|m| m.architecture.and(m.vocabulary)) {
                     assert_eq!(
                         error.kind(),

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use tritpack_converter::{locate, open};
-use tritpack_ternary::{Counts, Progress, Survey};
+use tritpack_converter::{Needed, OpenOptions, locate, open};
+use tritpack_ternary::{Absmean, Counts, Progress, Rule, Survey};
 
 #[test]
 fn every_stand_in_opens_with_the_trits_that_numpy_counted() {
@@ -15,14 +15,16 @@ fn every_stand_in_opens_with_the_trits_that_numpy_counted() {
         if !folder.join("config.json").exists() {
             continue;
         }
-        let location = locate(&folder, &progress).unwrap();
+        let location = locate(&folder, Needed::Model, &progress).unwrap();
         let name = location.name.as_str();
         let rule = match name {
-            "falcon-e-master" => "tensor-bf16".parse().ok(),
-            "bitcpm-master" => "row".parse().ok(),
+            "falcon-e-master" => Some(Rule::Absmean(Absmean::TensorBf16)),
+            "bitcpm-master" => Some(Rule::Absmean(Absmean::Row)),
+            "ternary-qat" => "128".parse().ok().map(Rule::Absmax),
             _ => None,
         };
-        let model = open(&location, rule, &progress).unwrap();
+        let model =
+            open(&location, OpenOptions { rule, ..OpenOptions::default() }, &progress).unwrap();
         model.architecture().expect(name);
         model.ternary.clone().expect(name);
         assert_eq!(model.vocabulary().expect(name).tokens.len(), 512);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use tritpack_packer::Format;
-use tritpack_ternary::{Error, Model, Progress, Result, Survey, Tensor, Warning, limits};
+use tritpack_ternary::{Error, Model, Progress, Result, Survey, Tensor, Warning};
 
 use crate::formats::{self, FormatAudit};
 use crate::measures::{Measures, Surveyed, per_weight};
@@ -106,9 +106,6 @@ pub fn audit(
     measure_zstd: bool,
     progress: &Progress,
 ) -> Result<Audit> {
-    // An audit of 20,000 tensors, with its JSON, was measured at about 6,000 bytes for each.
-    const TENSOR_BYTES: u64 = 8000;
-    limits::check_memory(model.tensors.len() as u64 * TENSOR_BYTES)?;
     // Sizes must be those of the file, where the order of the rows decides which scales are shared.
     let model = &model.in_gguf_order();
     let readings = reading::read(model, progress)?;

@@ -10,10 +10,10 @@ use crate::formats::{FormatAudit, smallest};
 use crate::words::{counted, percent, size};
 
 pub(crate) const DENSE: &str = "This is an ordinary dense model: none of its tensors is ternary. \
-    --absmean audits what packing would give, which ruins a model that was not trained for it.";
+    --absmean or --absmax audits what packing would give, which ruins a model that was not trained for it.";
 
 pub(crate) const PARTLY_DENSE: &str = "Some projections are not ternary, so this model is refused in \
-    every format. If they are master weights, --absmean audits what packing would give.";
+    every format. If they are master weights, --absmean or --absmax audits what packing would give.";
 
 pub(crate) fn damaged(tensors: usize) -> String {
     let tensors = counted(tensors as u64, "tensor");
@@ -56,9 +56,11 @@ fn saving(stored: u64, packed: u64) -> String {
 fn engines(model: &Model, best: &FormatAudit, formats: &[FormatAudit]) -> String {
     if model.architecture.is_err() || model.vocabulary.is_err() {
         let part = if model.architecture.is_err() { "architecture" } else { "tokenizer" };
-        let can =
-            if model.metadata.is_some() { "can repack but not run" } else { "cannot convert" };
-        return format!("tritpack does not know the {part}, so it {can} this model.");
+        let can = match model.metadata {
+            Some(_) => "can repack but not run this model",
+            None => "cannot convert this model, but `convert --weights-only` packs its weights",
+        };
+        return format!("tritpack does not know the {part}, so it {can}.");
     }
     if let Err(error) = model.check_runnable() {
         return format!("tritpack can repack but not run this model: {error}.");

@@ -8,12 +8,13 @@
 pub mod faults;
 pub mod gpu;
 
+mod allocator;
 mod cpu;
 mod layout;
 
+pub use allocator::Allocator;
 pub use cpu::{
     Area, Arena, DeltaHead, DeltaToken, DeltaWeights, HeadCache, Input, Kernel, Loader, Matrix,
     PANEL, Pool, Products, Steps, Tile, exact, floats, probe,
 };
 pub use layout::ComputeLayout;
-pub use layout::ComputeLayout as Layout;

@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use tritpack_ternary::{Error, Result, text};
 
 use crate::Engine;
-use crate::layout::{Layout, bitcos, floats, i2_s, iq1_bn, iq2_bn, q2_0, tq1_0, tq2_0};
+use crate::layout::{Encoder, bitcos, floats, i2_s, iq1_bn, iq2_bn, q2_0, tq1_0, tq2_0};
 
 /// A way of storing ternary tensors in a GGUF file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -33,7 +33,7 @@ pub enum Format {
 }
 
 /// A format, its name, its bytes, and the engine that it is written for.
-type Row = (Format, &'static str, &'static dyn Layout, Option<Engine>);
+type Row = (Format, &'static str, &'static dyn Encoder, Option<Engine>);
 
 static TABLE: [Row; 8] = [
     (Format::Bitcos, "bitcos", &bitcos::Bitcos, None),
@@ -58,7 +58,7 @@ impl Format {
         self.row().1
     }
 
-    pub(crate) fn layout(self) -> &'static dyn Layout {
+    pub(crate) fn layout(self) -> &'static dyn Encoder {
         self.row().2
     }
 

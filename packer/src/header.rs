@@ -14,15 +14,6 @@ pub(crate) const MAX_DIMENSIONS: usize = 4;
 /// ggml keeps a name in 64 bytes, with a zero at its end.
 pub(crate) const MAX_NAME_BYTES: usize = 63;
 
-/// The memory for an array's element: its value, its string, and their copies in a vocabulary and
-/// in the header that is written.
-const VALUE_BYTES: u64 = 200;
-/// The memory for a tensor in the directory, the model and the plans. Packing 170,000 tensors
-/// into three formats was measured at 3,300 bytes for each.
-const TENSOR_BYTES: u64 = 4000;
-/// How many times over the header's text may be held.
-const TEXT_COPIES: u64 = 8;
-
 /// A line of the tensor directory.
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
@@ -66,7 +57,7 @@ pub(crate) fn invalid(message: impl Into<String>) -> Error {
 
 impl Header {
     pub(crate) fn read(file: &Extent) -> Result<Self> {
-        let mut reader = Reader { file, loaded: Vec::new(), position: 0, values: 0, affordable: 0 };
+        let mut reader = Reader { file, loaded: Vec::new(), position: 0, values: 0 };
         reader.version()?;
         let tensors = limits::TENSORS.check(reader.u64()?)?;
         let mut metadata = Metadata::default();
@@ -83,7 +74,6 @@ impl Header {
             digests.push(KeyDigest { name: key, digest });
         }
         reader.expect(tensors as u64 * Entry::LEAST_BYTES)?;
-        limits::check_memory(reader.memory() + tensors as u64 * TENSOR_BYTES)?;
         let entries = (0..tensors).map(|_| reader.entry()).collect::<Result<_>>()?;
         let alignment = metadata.get::<u32>(ALIGNMENT_KEY)?.map_or(ALIGNMENT, u64::from);
         if !alignment.is_power_of_two() {
@@ -100,27 +90,9 @@ struct Reader<'a> {
     position: usize,
     /// Array elements so far.
     values: u64,
-    /// The memory that has been found to be there.
-    affordable: u64,
 }
 
 impl Reader<'_> {
-    /// What the header takes so far, until the work on it is done.
-    fn memory(&self) -> u64 {
-        self.values * VALUE_BYTES + self.position as u64 * TEXT_COPIES
-    }
-
-    /// Refuses to go on unless there is memory for `bytes` more of the file. It asks for an eighth
-    /// more than that, so that it seldom has to ask.
-    fn afford(&mut self, bytes: u64) -> Result<()> {
-        let needed = self.memory() + bytes * TEXT_COPIES;
-        if needed > self.affordable {
-            self.affordable = needed + needed / 8;
-            limits::check_memory(self.affordable)?;
-        }
-        Ok(())
-    }
-
     /// Refuses to go on unless the file has `bytes` more, and gives their end.
     fn expect(&self, bytes: u64) -> Result<usize> {
         let end = limits::HEADER_BYTES.check(bytes.saturating_add(self.position as u64))?;
@@ -132,7 +104,6 @@ impl Reader<'_> {
         let loaded = self.loaded.len();
         if bytes > (loaded - start) as u64 {
             let ahead = self.expect(bytes)?.next_multiple_of(64 << 10);
-            self.afford(bytes)?;
             self.loaded.resize(self.file.size().min(ahead as u64) as usize, 0);
             self.file.read_at(loaded as u64, &mut self.loaded[loaded..])?;
         }
@@ -198,7 +169,6 @@ impl Reader<'_> {
         self.values = self.values.saturating_add(length);
         limits::METADATA_VALUES.check(self.values)?;
         self.expect(length * element_type.size_in_bytes().unwrap_or(8) as u64)?;
-        self.afford(0)?;
         let mut values = Vec::with_capacity(length as usize);
         for _ in 0..length {
             values.push(self.value(element_type, depth + 1)?);

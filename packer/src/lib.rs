@@ -24,6 +24,7 @@ pub use engine::{BackEnd, Engine, EngineBuild, EngineSupport, rotation_warning};
 pub use format::Format;
 pub use keys::digests::Edits;
 pub use keys::set::{set_keys, with_requested_keys};
+pub use layout::SCALE_TOLERANCE;
 pub use layout::bitcos::stored_cost;
 pub use plan::{Alternative, FloatMatrix, Plan, PlanOptions, as_engines_read, survey};
 pub use publish::{

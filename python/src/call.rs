@@ -33,16 +33,19 @@ pub fn interruptible<T: Send>(
     py: Python<'_>,
     work: impl FnOnce(Progress) -> Result<T> + Send,
 ) -> PyResult<T> {
-    const PATIENCE: Duration = Duration::from_millis(50);
+    const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
     let (progress, (working, done)) = (Progress::default(), mpsc::channel::<()>());
     py.detach(move || {
         std::thread::scope(|scope| {
-            let worker = scope.spawn(|| {
+            let worker = std::thread::Builder::new().spawn_scoped(scope, || {
                 let _working = working;
                 work(progress.clone())
             });
+            let worker = worker.map_err(|cause| exception(Error::no_thread(cause)))?;
             let mut signals = Ok(());
-            while signals.is_ok() && done.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            while signals.is_ok()
+                && done.recv_timeout(SIGNAL_INTERVAL) == Err(RecvTimeoutError::Timeout)
+            {
                 // An interpreter that is shutting down has no more signals for us.
                 signals = Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()));
             }
@@ -63,8 +66,27 @@ pub fn parse<T: FromStr<Err = Error>>(text: Option<&str>) -> Result<Option<T>> {
     text.map(str::parse).transpose()
 }
 
-pub fn source(path: PathBuf, absmean: Option<&str>) -> Result<Source> {
-    Ok(Source::new(path).absmean(parse(absmean)?))
+/// A source, with the options that say how to read it.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct SourceArguments {
+    path: PathBuf,
+    absmean: Option<String>,
+    absmax: Option<String>,
+    ignored: Vec<String>,
+    tokenizer: Option<PathBuf>,
+}
+
+impl SourceArguments {
+    pub fn source(self) -> Result<Source> {
+        let mut source = Source::new(self.path).absmax(parse(self.absmax.as_deref())?);
+        source = match self.absmean.as_deref() {
+            Some("auto") => source.find_rule(true),
+            rule => source.absmean(parse(rule)?),
+        };
+        source = self.ignored.into_iter().fold(source, Source::ignore_setting);
+        Ok(self.tokenizer.into_iter().fold(source, Source::tokenizer))
+    }
 }
 
 pub fn layout(name: &str) -> Result<Layout> {

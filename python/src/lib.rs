@@ -10,6 +10,9 @@ mod kernels;
 mod model;
 mod tasks;
 
+#[global_allocator]
+static ALLOCATOR: tritpack::cli::Allocator = tritpack::cli::ALLOCATOR;
+
 #[pyo3::pymodule(name = "_native")]
 mod native {
     #[pymodule_export]

@@ -1,14 +1,13 @@
 //! A model's weights, and a model that is loaded to decode.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use numpy::PyArray1;
 use pyo3::prelude::*;
 use tritpack::{DecodeOptions, Device, Error, GenerateOptions, Result, Trits};
 
-use crate::call::{self, context, interruptible, json, parse};
+use crate::call::{self, SourceArguments, context, interruptible, json, parse};
 
 #[pyclass(frozen, module = "tritpack._native")]
 pub struct Weights(tritpack::Weights);
@@ -19,9 +18,9 @@ type Flat<'py> = (Bound<'py, PyArray1<i8>>, Bound<'py, PyArray1<f32>>, Vec<usize
 #[pymethods]
 impl Weights {
     #[new]
-    fn new(py: Python<'_>, source: PathBuf, absmean: Option<&str>) -> PyResult<Self> {
+    fn new(py: Python<'_>, source: SourceArguments) -> PyResult<Self> {
         interruptible(py, |progress| {
-            let source = call::source(source, absmean)?;
+            let source = source.source()?;
             tritpack::Weights::open(&source, &context(None, progress)).map(Self)
         })
     }
@@ -138,13 +137,12 @@ impl Decoder {
     #[new]
     fn new(
         py: Python<'_>,
-        source: PathBuf,
-        absmean: Option<&str>,
+        source: SourceArguments,
         flags: Flags,
         threads: Option<NonZeroUsize>,
     ) -> PyResult<Self> {
         let decoder = interruptible(py, |progress| {
-            let source = call::source(source, absmean)?;
+            let source = source.source()?;
             tritpack::Decoder::load(&source, &flags.options()?, &context(threads, progress))
         });
         Ok(Self(Mutex::new(decoder?)))

@@ -7,11 +7,10 @@ use std::path::PathBuf;
 use numpy::PyReadonlyArray1;
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
-use tritpack::{
-    ConvertOptions, DiffOptions, ExportOptions, InspectOptions, Result, Source, VerifyOptions,
-};
+use tritpack::{ConvertOptions, DiffOptions, ExportOptions, InspectOptions, Result, VerifyOptions};
+use tritpack_packer::{check_report, write_report};
 
-use crate::call::{self, context, exception, interruptible, json, parse};
+use crate::call::{SourceArguments, context, exception, interruptible, json, parse};
 
 #[pyfunction]
 pub fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
@@ -28,6 +27,7 @@ pub struct Flags {
     set: Vec<(String, String)>,
     fallback: Option<String>,
     lossy: bool,
+    weights_only: bool,
     split_size: Option<u64>,
     zstd: bool,
     dry_run: bool,
@@ -36,6 +36,7 @@ pub struct Flags {
     text: Option<String>,
     max_kl: Option<f64>,
     max_loss: Option<f64>,
+    max_perplexity: Option<f64>,
     strict: bool,
 }
 
@@ -46,6 +47,7 @@ impl Flags {
             .embeddings(self.embeddings.parse()?)
             .fallback(parse(self.fallback.as_deref())?)
             .lossy(self.lossy)
+            .weights_only(self.weights_only)
             .split_size(self.split_size)
             .zstd(self.zstd)
             .dry_run(self.dry_run)
@@ -57,6 +59,7 @@ impl Flags {
             self.set.into_iter().fold(options, |options, (key, value)| options.set(key, value));
         options = self.max_kl.into_iter().fold(options, ConvertOptions::max_kl);
         options = self.max_loss.into_iter().fold(options, ConvertOptions::max_loss);
+        options = self.max_perplexity.into_iter().fold(options, ConvertOptions::max_perplexity);
         if let Some(names) = self.formats {
             let formats: Result<Vec<_>> = names.iter().map(|name| name.parse()).collect();
             options = options.formats(formats?);
@@ -69,14 +72,13 @@ impl Flags {
 pub fn convert(
     py: Python<'_>,
     repack: bool,
-    source: PathBuf,
-    absmean: Option<&str>,
+    source: SourceArguments,
     flags: Flags,
     threads: Option<NonZeroUsize>,
 ) -> PyResult<String> {
     let task = if repack { tritpack::pack } else { tritpack::convert };
     interruptible(py, |progress| {
-        let source = call::source(source, absmean)?;
+        let source = source.source()?;
         Ok(json(&task(&source, &flags.options()?, &context(threads, progress))?))
     })
 }
@@ -84,48 +86,52 @@ pub fn convert(
 #[pyfunction]
 pub fn export(
     py: Python<'_>,
-    source: PathBuf,
-    absmean: Option<&str>,
+    source: SourceArguments,
     output: PathBuf,
     form: &str,
     force: bool,
     threads: Option<NonZeroUsize>,
 ) -> PyResult<String> {
     interruptible(py, |progress| {
-        let source = call::source(source, absmean)?;
+        let source = source.source()?;
         let options = ExportOptions::default().form(form.parse()?).force(force);
         Ok(json(&tritpack::export(&source, output, &options, &context(threads, progress))?))
     })
 }
 
-/// The report, the page if `html` asks for it, and the error that the command would exit with.
+/// The report, and the error that the command would exit with.
 #[pyfunction]
 pub fn inspect(
     py: Python<'_>,
-    sources: Vec<PathBuf>,
-    absmean: Option<&str>,
+    sources: Vec<SourceArguments>,
     measure_zstd: bool,
-    html: bool,
+    html: Option<PathBuf>,
     threads: Option<NonZeroUsize>,
-) -> PyResult<(String, Option<String>, Option<Py<PyBaseException>>)> {
-    let (report, page, error) = interruptible(py, |progress| {
-        let sources = sources.into_iter().map(|path| call::source(path, absmean));
+) -> PyResult<(String, Option<Py<PyBaseException>>)> {
+    let (report, error) = interruptible(py, |progress| {
+        let sources = sources.into_iter().map(SourceArguments::source);
         let sources = sources.collect::<Result<Vec<_>>>()?;
+        html.as_deref().map_or(Ok(()), |path| check_report(path, "html"))?;
         let options = InspectOptions::default().measure_zstd(measure_zstd);
-        let inspection = tritpack::inspect(&sources, &options, &context(threads, progress))?;
-        let has_page = html && inspection.audits().next().is_some();
-        Ok((json(&inspection), has_page.then(|| inspection.to_html()), inspection.error().cloned()))
+        let inspection =
+            tritpack::inspect(&sources, &options, &context(threads, progress.clone()))?;
+        if let Some(path) = html.filter(|_| inspection.audits().next().is_some()) {
+            write_report(&path, "html", &inspection.to_html(), &progress)?;
+        }
+        Ok((json(&inspection), inspection.error().cloned()))
     })?;
-    Ok((report, page, error.map(|error| exception(error).into_value(py))))
+    Ok((report, error.map(|error| exception(error).into_value(py))))
 }
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub struct Checks<'py> {
-    against: Option<PathBuf>,
+    against: Option<SourceArguments>,
+    ignored: Vec<String>,
     text: Option<String>,
     max_kl: Option<f64>,
     max_loss: Option<f64>,
+    max_perplexity: Option<f64>,
     strict: bool,
     /// Tokens, and all their logits in one row.
     saved: Option<(Vec<u32>, PyReadonlyArray1<'py, f32>)>,
@@ -133,9 +139,9 @@ pub struct Checks<'py> {
 }
 
 impl Checks<'_> {
-    fn options(self) -> VerifyOptions {
+    fn options(self) -> Result<VerifyOptions> {
         let mut options = VerifyOptions::default()
-            .against(self.against.map(Source::new))
+            .against(self.against.map(SourceArguments::source).transpose()?)
             .text(self.text)
             .strict(self.strict)
             .server(self.server);
@@ -143,7 +149,9 @@ impl Checks<'_> {
             options = options.saved_logits(tokens, logits.as_array().to_vec());
         }
         options = self.max_kl.into_iter().fold(options, VerifyOptions::max_kl);
-        self.max_loss.into_iter().fold(options, VerifyOptions::max_loss)
+        options = self.max_loss.into_iter().fold(options, VerifyOptions::max_loss);
+        options = self.max_perplexity.into_iter().fold(options, VerifyOptions::max_perplexity);
+        Ok(self.ignored.into_iter().fold(options, VerifyOptions::ignore_setting))
     }
 }
 
@@ -154,7 +162,7 @@ pub fn verify(
     checks: Checks<'_>,
     threads: Option<NonZeroUsize>,
 ) -> PyResult<String> {
-    let options = checks.options();
+    let options = checks.options().map_err(exception)?;
     interruptible(py, |progress| {
         Ok(json(&tritpack::verify(file, &options, &context(threads, progress))?))
     })
@@ -163,16 +171,14 @@ pub fn verify(
 #[pyfunction]
 pub fn diff(
     py: Python<'_>,
-    a: PathBuf,
-    b: PathBuf,
-    absmean: Option<&str>,
+    a: SourceArguments,
+    b: SourceArguments,
     text: Option<String>,
     threads: Option<NonZeroUsize>,
 ) -> PyResult<String> {
     let options = DiffOptions::default().text(text);
     interruptible(py, |progress| {
-        let a = call::source(a, absmean)?;
-        let b = call::source(b, absmean)?;
+        let (a, b) = (a.source()?, b.source()?);
         Ok(json(&tritpack::diff(&a, &b, &options, &context(threads, progress))?))
     })
 }

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from tritpack._errors import RefusedError
 
 Source = str | os.PathLike[str]
-Absmean = bool | str | int | None
+Rule = bool | str | int | None
+Keys = str | Sequence[str]
 MetadataValue = str | bool | int | float | Sequence[str]
 _Integer = TypeVar("_Integer", np.int8, np.uint32)
 
@@ -21,11 +22,30 @@ def refuse(message: str, hint: str) -> RefusedError:
     return RefusedError("usage", message, hint)
 
 
-def rule(absmean: Absmean) -> str | None:
-    """True is the bare `--absmean`, and a number is a group's size."""
-    if absmean is None or isinstance(absmean, bool):
-        return "tensor" if absmean else None
-    return str(absmean)
+def _rule(rule: Rule, default: str) -> str | None:
+    """True is the bare option, and a number is a group's size."""
+    if rule is None or isinstance(rule, bool):
+        return default if rule else None
+    return str(rule)
+
+
+def keys(names: Keys) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def read_as(
+    source: Source, absmean: Rule, absmax: Rule, ignore_setting: Keys, tokenizer: Source | None
+) -> dict[str, object]:
+    """A source, with the options that say how to read it."""
+    rules = {"absmean": _rule(absmean, "tensor"), "absmax": _rule(absmax, "128")}
+    if None not in rules.values():
+        raise refuse("both `absmean` and `absmax` are given", "pass one of them")
+    return {
+        "path": os.fspath(source),
+        "ignored": keys(ignore_setting),
+        "tokenizer": None if tokenizer is None else os.fspath(tokenizer),
+        **rules,
+    }
 
 
 def spelled(key: str, value: MetadataValue) -> str:

@@ -1,7 +1,6 @@
 """A model's weights as NumPy arrays, and a model that decodes."""
 
 import json
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tritpack import _native
-from tritpack._arguments import Absmean, Source, count, integers, refuse, rule
+from tritpack._arguments import Keys, Rule, Source, count, integers, read_as, refuse
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +54,16 @@ class Weights:
     Where it is, names and the order of rows are those of a GGUF.
     """
 
-    def __init__(self, source: Source, *, absmean: Absmean = None) -> None:
-        self._weights = _native.Weights(os.fspath(source), rule(absmean))
+    def __init__(
+        self,
+        source: Source,
+        *,
+        absmean: Rule = None,
+        absmax: Rule = None,
+        ignore_setting: Keys = (),
+        tokenizer: Source | None = None,
+    ) -> None:
+        self._weights = _native.Weights(read_as(source, absmean, absmax, ignore_setting, tokenizer))
 
     def tensor_names(self) -> list[str]:
         """The names of the ternary tensors."""
@@ -73,7 +80,7 @@ class Model(Weights):
 
     Args:
         source: A checkpoint or a GGUF file.
-        absmean: Quantizes master weights, as in `convert`.
+        absmean, absmax, ignore_setting, tokenizer: How to read it, as in `convert`.
         device: ``cpu``, ``cuda`` or ``wgpu``.
         layout: How ternary weights are kept: ``auto``, ``two-bit`` or ``bitcos``.
         kernel: One of the CPU kernels in `kernels.available`. The default is the fastest.
@@ -88,7 +95,10 @@ class Model(Weights):
         self,
         source: Source,
         *,
-        absmean: Absmean = None,
+        absmean: Rule = None,
+        absmax: Rule = None,
+        ignore_setting: Keys = (),
+        tokenizer: Source | None = None,
         device: str = "cpu",
         layout: str = "auto",
         kernel: str | None = None,
@@ -98,9 +108,10 @@ class Model(Weights):
         rounding = None if activations is None else str(activations)
         flags = {"device": device, "layout": layout, "kernel": kernel, "activations": rounding}
         threads = count("threads", threads, least=1)
-        self._decoder = _native.Decoder(os.fspath(source), rule(absmean), flags, threads)
+        reading = read_as(source, absmean, absmax, ignore_setting, tokenizer)
+        self._decoder = _native.Decoder(reading, flags, threads)
         self.warnings: list[dict[str, str]] = json.loads(self._decoder.warnings())
-        super().__init__(source, absmean=absmean)
+        self._weights = _native.Weights(reading)
 
     def encode(self, text: str, *, chat: bool = False) -> list[int]:
         """The tokens of `text` or, with `chat`, of a request to answer it."""

@@ -3,14 +3,13 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tritpack import _native
-from tritpack._arguments import Absmean, MetadataValue, Source, count, refuse, rule, spelled
+from tritpack._arguments import (Keys, MetadataValue, Rule, Source, count, keys, read_as, refuse, spelled,)
 from tritpack._errors import VerificationError
 
 Report = dict[str, Any]
@@ -25,7 +24,10 @@ def _write(
     source: Source,
     *,
     format: str | Sequence[str] | None,
-    absmean: Absmean,
+    absmean: Rule,
+    absmax: Rule,
+    ignore_setting: Keys,
+    tokenizer: Source | None,
     threads: int | None,
     **flags: Any,
 ) -> Report:
@@ -35,7 +37,8 @@ def _write(
     flags["set"] = [(key, spelled(key, value)) for key, value in (flags["set"] or {}).items()]
     count("split_size", flags["split_size"])
     threads = count("threads", threads, least=1)
-    report = _report(_native.convert(repack, os.fspath(source), rule(absmean), flags, threads))
+    reading = read_as(source, absmean, absmax, ignore_setting, tokenizer)
+    report = _report(_native.convert(repack, reading, flags, threads))
     hint = "nothing was written; `report` has every check and warning"
     if "strict_failure" in report:
         raise VerificationError(
@@ -55,11 +58,15 @@ def convert(
     *,
     format: str | Sequence[str] | None = None,
     engine: str | None = None,
-    absmean: Absmean = None,
+    absmean: Rule = None,
+    absmax: Rule = None,
+    ignore_setting: Keys = (),
+    tokenizer: Source | None = None,
     embeddings: str = "keep",
     set: Mapping[str, MetadataValue] | None = None,
     fallback: str | None = None,
     lossy: bool = False,
+    weights_only: bool = False,
     split_size: int | None = None,
     zstd: bool = False,
     dry_run: bool = False,
@@ -68,6 +75,7 @@ def convert(
     text: str | None = None,
     max_kl: float | None = None,
     max_loss: float | None = None,
+    max_perplexity: float | None = None,
     strict: bool = False,
     threads: int | None = None,
 ) -> Report:
@@ -82,12 +90,16 @@ def convert(
         engine: Instead of `format`, the smallest that an engine runs correctly: ``llama.cpp``,
             one build such as ``llama.cpp@b9222``, ``ik_llama.cpp``, ``bitnet.cpp``, or ``ollama``,
             which also gets a Modelfile.
-        absmean: Quantizes master weights by ``tensor`` (or True), ``tensor-bf16``, ``row`` or a
-            group size.
+        absmean: Rounds master weights by ``tensor`` (or True), ``tensor-bf16``, ``row`` or a group
+            size. ``auto`` tries every known rule on a text.
+        absmax: Rounds them as ternary-qat does, by ``tensor``, ``row`` or a group size (True is 128).
+        ignore_setting: Unknown settings, or ``auto_map``, that the model does not depend on.
+        tokenizer: A source to take the checkpoint's tokenizer from.
         embeddings: The type of the embedding and head: ``keep``, ``f16``, ``q8_0`` or ``q6_k``.
         set: Metadata keys and their values, such as ``{"general.license": "mit"}``.
         fallback: The format for tensors that `format` cannot hold.
         lossy: Merges the scales that the format has no room for.
+        weights_only: Packs the tensors under their own names, without a graph or a tokenizer.
         split_size: The most bytes in one part.
         zstd: Compresses the output.
         dry_run: Writes nothing, and reports on every format.
@@ -96,7 +108,9 @@ def convert(
         text: Verifies over this text.
         max_kl: Verifies, and fails above this mean KL divergence from the reference decoder.
         max_loss: Verifies, and fails if the changes asked for cost a mean KL above this.
-        strict: Fails on a setting that was never seen, or a check that could not be made.
+        max_perplexity: Fails a file whose perplexity is above this.
+        strict: Fails on a setting that was never seen, a check that could not be made, or a model
+            that predicts at chance.
         threads: The default is one for each core.
 
     Raises:
@@ -111,7 +125,10 @@ def pack(
     *,
     format: str | Sequence[str] | None = None,
     engine: str | None = None,
-    absmean: Absmean = None,
+    absmean: Rule = None,
+    absmax: Rule = None,
+    ignore_setting: Keys = (),
+    tokenizer: Source | None = None,
     embeddings: str = "keep",
     set: Mapping[str, MetadataValue] | None = None,
     fallback: str | None = None,
@@ -124,11 +141,12 @@ def pack(
     text: str | None = None,
     max_kl: float | None = None,
     max_loss: float | None = None,
+    max_perplexity: float | None = None,
     strict: bool = False,
     threads: int | None = None,
 ) -> Report:
     """Writes a ternary GGUF in other formats. The options are those of `convert`."""
-    return _write(True, **locals())
+    return _write(True, weights_only=False, **locals())
 
 
 def export(
@@ -136,7 +154,10 @@ def export(
     output: Source,
     *,
     form: str = "floats",
-    absmean: Absmean = None,
+    absmean: Rule = None,
+    absmax: Rule = None,
+    ignore_setting: Keys = (),
+    tokenizer: Source | None = None,
     force: bool = False,
     threads: int | None = None,
 ) -> Report:
@@ -146,18 +167,21 @@ def export(
         source: A GGUF file or a checkpoint.
         output: The folder to write.
         form: ``floats`` or ``packed`` for transformers, or ``mlx`` for mlx-lm.
-        absmean: Quantizes master weights, as in `convert`.
+        absmean, absmax, ignore_setting, tokenizer: How to read a source, as in `convert`.
         force: Replaces another model's files in the folder.
         threads: The default is one for each core.
     """
     threads = count("threads", threads, least=1)
-    path = os.fspath(source)
-    return _report(_native.export(path, rule(absmean), os.fspath(output), form, force, threads))
+    reading = read_as(source, absmean, absmax, ignore_setting, tokenizer)
+    return _report(_native.export(reading, os.fspath(output), form, force, threads))
 
 
 def inspect(
     *sources: Source,
-    absmean: Absmean = None,
+    absmean: Rule = None,
+    absmax: Rule = None,
+    ignore_setting: Keys = (),
+    tokenizer: Source | None = None,
     measure_zstd: bool = False,
     html: Source | None = None,
     threads: int | None = None,
@@ -166,7 +190,7 @@ def inspect(
 
     Args:
         sources: Checkpoints or GGUF files, of any architecture.
-        absmean: Audits what this rule would make of master weights, as in `convert`.
+        absmean, absmax, ignore_setting, tokenizer: How to read a source, as in `convert`.
         measure_zstd: Also finds each format's compressed size.
         html: A file to write the page with charts to.
         threads: The default is one for each core.
@@ -176,10 +200,10 @@ def inspect(
     """
     if not sources:
         raise refuse("no source is given", "pass one or more")
-    paths, threads = [os.fspath(source) for source in sources], count("threads", threads, least=1)
-    text, page, error = _native.inspect(paths, rule(absmean), measure_zstd, bool(html), threads)
-    if html and page:
-        Path(html).write_text(page, encoding="utf-8")
+    readings = [read_as(path, absmean, absmax, ignore_setting, tokenizer) for path in sources]
+    threads = count("threads", threads, least=1)
+    page = None if html is None else os.fspath(html)
+    text, error = _native.inspect(readings, measure_zstd, page, threads)
     if error:
         error.report = _report(text)
         raise error
@@ -190,9 +214,12 @@ def verify(
     file: Source,
     *,
     against: Source | None = None,
+    ignore_setting: Keys = (),
+    tokenizer: Source | None = None,
     text: str | None = None,
     max_kl: float | None = None,
     max_loss: float | None = None,
+    max_perplexity: float | None = None,
     strict: bool = False,
     logits: ArrayLike | None = None,
     tokens: ArrayLike | None = None,
@@ -204,21 +231,28 @@ def verify(
     Args:
         file: The GGUF file.
         against: A source to compare every weight, setting, token and the logits with.
+        ignore_setting: As in `convert`, for the file and for `against`.
+        tokenizer: As in `convert`, for `against`.
         text: The text to decode, rather than a built-in one.
-        max_kl: The largest mean KL divergence that passes. Without it, only `logits` and `server`
-            have a limit, and a large divergence from the reference decoder is a warning.
+        max_kl: The largest mean KL divergence that passes. Without it, a large divergence from the
+            reference decoder passes only if rounding explains it.
         max_loss: The largest mean KL divergence that the file's recorded changes may cost.
-        strict: Fails on a setting that was never seen, or a check that could not be made.
+        max_perplexity: Fails a file whose perplexity is above this.
+        strict: Fails on a setting that was never seen, a check that could not be made, or a model
+            that predicts at chance.
         logits: What your own framework computed: a row after each of `tokens`.
         tokens: The token ids of `logits`.
         server: The address of a llama.cpp server that has the file loaded, to check as well.
         threads: The default is one for each core.
     """
+    source = None if against is None else read_as(against, None, None, ignore_setting, tokenizer)
     checks = {
-        "against": None if against is None else os.fspath(against),
+        "against": source,
+        "ignored": keys(ignore_setting),
         "text": text,
         "max_kl": max_kl,
         "max_loss": max_loss,
+        "max_perplexity": max_perplexity,
         "strict": strict,
         "saved": None if logits is None and tokens is None else _saved(tokens, logits),
         "server": server,
@@ -246,7 +280,10 @@ def diff(
     a: Source,
     b: Source,
     *,
-    absmean: Absmean = None,
+    absmean: Rule = None,
+    absmax: Rule = None,
+    ignore_setting: Keys = (),
+    tokenizer: Source | None = None,
     text: str | None = None,
     threads: int | None = None,
 ) -> Report:
@@ -255,9 +292,10 @@ def diff(
     Args:
         a: A checkpoint or a GGUF file.
         b: Another, in any storage. Row order and format never count as differences.
-        absmean: Quantizes master weights on either side, as in `convert`.
+        absmean, absmax, ignore_setting, tokenizer: How to read a source, as in `convert`.
         text: Also gives the mean KL divergence from `a` to `b` over this text.
         threads: The default is one for each core.
     """
     threads = count("threads", threads, least=1)
-    return _report(_native.diff(os.fspath(a), os.fspath(b), rule(absmean), text, threads))
+    first, second = (read_as(path, absmean, absmax, ignore_setting, tokenizer) for path in (a, b))
+    return _report(_native.diff(first, second, text, threads))

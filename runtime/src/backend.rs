@@ -24,7 +24,7 @@ pub(crate) trait Backend: Send {
     /// The most tokens that a batch may have.
     fn batch_size(&self) -> usize;
 
-    /// Empty KV caches for `capacity` tokens.
+    /// KV caches for `capacity` tokens. They hold zeros, on which `Sequence::skip_to` relies.
     fn new_caches(&self, capacity: usize) -> Result<State>;
 
     /// Copies the keys and values of the first `tokens` positions.

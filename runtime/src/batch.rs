@@ -28,7 +28,7 @@ pub(crate) struct State {
     bytes: u64,
 }
 
-const FOREIGN: &str = "a sequence stays with the engine that made it";
+const FOREIGN: &str = "a sequence stays with the runner that made it";
 
 impl State {
     pub fn new(memory: impl Any + Send, bytes: u64) -> Self {
@@ -62,7 +62,7 @@ impl Sequence {
         self.capacity
     }
 
-    /// The rope factors that its keys are turned by.
+    /// The rope factors that its keys are rotated by.
     pub fn rope_class(&self) -> RopeClass {
         self.rope_class
     }

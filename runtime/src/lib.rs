@@ -1,4 +1,4 @@
-//! Decodes ternary models on any device and number of ranks.
+//! Decodes ternary models on any device and number of ranks, and schedules many texts on one.
 //!
 //! This crate is internal. The supported interface is the `tritpack` crate.
 #![forbid(unsafe_code)]
@@ -9,11 +9,12 @@ mod backend;
 mod batch;
 mod cpu;
 mod decoder;
-mod engine;
 mod gpu;
 mod ranks;
 mod rope;
+mod runner;
 mod sampler;
+mod scheduler;
 mod score;
 mod settings;
 mod shard;
@@ -22,10 +23,11 @@ mod trace;
 pub use backend::Footprint;
 pub use batch::{Batch, Sequence, Snapshot, Wanted};
 pub use decoder::Decoder;
-pub use engine::{Engine, check_length, fingerprint};
 pub use ranks::{Ranks, Traffic, launch};
 pub use rope::RopeClass;
+pub use runner::{Runner, check_length, fingerprint};
 pub use sampler::{Sampler, Sampling};
+pub use scheduler::{Capacity, Choice, Event, Finish, Prompt, Request, Scheduler, Size};
 pub use score::{Divergence, Score, Surprise, likeliest, log_total, perplexity, windows};
 pub use settings::{Device, Settings, check_device};
 pub use trace::{Output, Record, Rounding};

@@ -2,9 +2,10 @@
 
 use std::f64::consts::TAU;
 
+use tritpack_kernels::floats;
 use tritpack_ternary::{Architecture, Model, Result, Rope, RopeScaling, Slot, TensorId};
 
-/// The rope factors that a text is turned by. Only LongRoPE has a second set, for long texts.
+/// The rope factors that a text is rotated by. Only LongRoPE has a second set, for long texts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RopeClass {
     /// The usual ones.
@@ -51,7 +52,7 @@ impl<T> ByRope<T> {
     }
 }
 
-/// Pair `i` of a head at position `p` turns by `p * of_pairs[i]` and grows by `magnitude`.
+/// Pair `i` of a head at position `p` rotates by `p * of_pairs[i]` and grows by `magnitude`.
 #[derive(Clone, Debug)]
 pub(crate) struct Frequencies {
     pub of_pairs: Vec<f32>,
@@ -99,10 +100,7 @@ impl Frequencies {
     }
 
     /// The sine and cosine for each pair at `position`, times the magnitude.
-    pub fn turns(&self, position: usize) -> impl Iterator<Item = (f32, f32)> {
-        self.of_pairs.iter().map(move |frequency| {
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
-            (sin * self.magnitude, cos * self.magnitude)
-        })
+    pub fn sin_cos(&self, position: usize) -> impl Iterator<Item = (f32, f32)> {
+        floats::rope_sin_cos(&self.of_pairs, self.magnitude, position)
     }
 }

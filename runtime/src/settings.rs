@@ -49,6 +49,18 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// For one process on the CPU, with as many threads as rayon's current pool.
+    pub fn on_cpu() -> Self {
+        Self {
+            device: Device::Cpu,
+            layout: None,
+            kernel: None,
+            activations: None,
+            threads: rayon::current_num_threads(),
+            ranks: Ranks::default(),
+        }
+    }
+
     /// What there is to say about the device, such as that it is only software.
     pub fn warning(&self) -> Option<Warning> {
         check_device(self.device).ok().flatten()

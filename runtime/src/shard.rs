@@ -14,7 +14,7 @@ use crate::ranks::Ranks;
 use crate::steps::Recur;
 
 /// A rank's rows of a matrix, or of each expert of one.
-pub(crate) struct Part<'a> {
+pub(crate) struct ShardedMatrix<'a> {
     id: TensorId,
     pub tensor: &'a Tensor,
     pub rows: Range<usize>,
@@ -31,7 +31,7 @@ pub(crate) fn of_each_expert(
     (0..tensor.shape.rows()).step_by(height).map(move |first| first + start..first + end)
 }
 
-impl Part<'_> {
+impl ShardedMatrix<'_> {
     pub fn weights(&self) -> u64 {
         let shape = &self.tensor.shape;
         shape.weights() / shape.matrix_rows() as u64 * self.rows.len() as u64
@@ -90,7 +90,7 @@ fn own_rows(architecture: &Architecture, id: TensorId, rows: usize, ranks: &Rank
 pub(crate) struct Shard<'a> {
     pub architecture: &'a Architecture,
     tensors: HashMap<TensorId, &'a Tensor>,
-    parts: HashMap<TensorId, Part<'a>>,
+    parts: HashMap<TensorId, ShardedMatrix<'a>>,
 }
 
 impl<'a> Shard<'a> {
@@ -102,10 +102,10 @@ impl<'a> Shard<'a> {
         let part = |id: TensorId| {
             let tensor = tensors[&id];
             let rows = own_rows(architecture, id, tensor.shape.matrix_rows(), ranks);
-            Part { id, tensor, rows, survey: None }
+            ShardedMatrix { id, tensor, rows, survey: None }
         };
         let ids = architecture.tensors().into_iter();
-        let mut parts: Vec<Part> = ids.filter(is_multiplied).map(part).collect();
+        let mut parts: Vec<ShardedMatrix> = ids.filter(is_multiplied).map(part).collect();
         // A ternary tensor is read twice: to survey it, and to load it.
         let reads =
             parts.iter().map(|part| part.weights() * (1 + u64::from(part.tensor.is_ternary())));
@@ -138,7 +138,7 @@ impl<'a> Shard<'a> {
     }
 
     /// This rank's part of a matrix that the architecture calls for.
-    pub fn part(&self, id: TensorId) -> &Part<'a> {
+    pub fn part(&self, id: TensorId) -> &ShardedMatrix<'a> {
         &self.parts[&id]
     }
 
@@ -155,14 +155,14 @@ impl<'a> Shard<'a> {
 
 /// Gives every rank the grid of the whole matrix. The grid decides where floats are added, so one
 /// that suited only a rank's own rows would change its results in the last bit.
-fn agree_on_grids(parts: &mut [Part], ranks: &Ranks) -> Result<()> {
+fn agree_on_grids(parts: &mut [ShardedMatrix], ranks: &Ranks) -> Result<()> {
     let surveys = parts.iter().flat_map(|part| &part.survey);
     let gaps: Vec<Vec<(u32, u32)>> = surveys.map(|survey| survey.seams.gaps().collect()).collect();
     for gaps in ranks.all(gaps)? {
         let surveys = parts.iter_mut().flat_map(|part| &mut part.survey);
         surveys.zip(gaps).for_each(|(survey, gaps)| survey.seams.extend(gaps));
     }
-    for Part { tensor, survey, .. } in parts {
+    for ShardedMatrix { tensor, survey, .. } in parts {
         if let Some(survey) = survey {
             survey.grid.columns = survey.seams.widest(tensor.shape.columns());
         }

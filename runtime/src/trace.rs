@@ -1,4 +1,4 @@
-//! What an engine shows of its work, so that each step can be checked apart.
+//! What a runner shows of its work, so that each step can be checked apart.
 
 use std::collections::HashMap;
 
@@ -48,7 +48,7 @@ pub struct Rounding {
 impl Step {
     /// What can be read once the step has run, each with the length of its rows.
     pub(crate) fn outputs(&self, architecture: &Architecture) -> Vec<(Output, usize)> {
-        let residual = (Output::Residual, architecture.width);
+        let residual = (Output::Residual, architecture.settings.width);
         match self {
             Self::Embed { .. } => vec![residual],
             Self::Project(step) => match step.finish {
@@ -61,7 +61,7 @@ impl Step {
                     )]
                 }
                 Finish::Add(_) => vec![residual],
-                Finish::Logits(_) => vec![(Output::Logits, architecture.vocabulary)],
+                Finish::Logits(_) => vec![(Output::Logits, architecture.settings.vocabulary)],
             },
             Self::Attend(step) => {
                 let spec = step.spec;

@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Progress, Result, Warning};
 
 const FAILED: u8 = 1;
 const REFUSED: u8 = 2;
-const FAULT: u8 = 3;
+pub(super) const FAULT: u8 = 3;
 pub(super) const INTERRUPTED: u8 = 130;
 
 /// What a command has to show, for programs and for people.
@@ -104,17 +104,13 @@ impl Console {
 
     /// Shows how a command ended, and returns its exit code.
     pub fn finish(&self, outcome: Result<Outcome>) -> u8 {
-        let Outcome { mut json, mut text, warnings, failed, mut error } =
+        let Outcome { json, mut text, warnings, failed, mut error } =
             outcome.unwrap_or_else(|error| Outcome { error: Some(error), ..Outcome::default() });
         self.settle(&warnings);
-        if self.json {
-            json.insert("schema".into(), 1.into());
-            json.entry("warnings").or_insert(json!(warnings));
-            json.extend(error.iter().map(|error| ("error".to_owned(), json!(error))));
-            text = escape_json_controls(&format!("{:#}", Value::Object(json)));
-        } else {
-            text = printable_lines(&text);
-        }
+        text = match self.json {
+            true => render_json(json, &warnings, error.as_ref()),
+            false => printable_lines(&text),
+        };
         if !text.is_empty() && !text.ends_with('\n') {
             text.push('\n');
         }
@@ -126,6 +122,23 @@ impl Console {
         }
         error.map_or(if failed { FAILED } else { 0 }, |error| complain(&error))
     }
+}
+
+fn render_json(
+    mut json: Map<String, Value>,
+    warnings: &[Warning],
+    error: Option<&Error>,
+) -> String {
+    json.insert("schema".into(), 1.into());
+    json.entry("warnings").or_insert(json!(warnings));
+    json.extend(error.map(|error| ("error".to_owned(), json!(error))));
+    escape_json_controls(&format!("{:#}\n", Value::Object(json)))
+}
+
+/// What stdout and stderr get of a command that ends with `error`.
+pub(super) fn render_failure(error: &Error, json: bool) -> [String; 2] {
+    let stdout = if json { render_json(Map::new(), &[], Some(error)) } else { String::new() };
+    [stdout, line("error", &error.to_string()) + &line("hint", error.hint())]
 }
 
 /// Shows `error`, and returns its exit code.
@@ -154,5 +167,9 @@ fn escape_json_controls(json: &str) -> String {
 /// Writes a line on stderr, whatever the options.
 pub(super) fn note(label: &str, message: &str) {
     // With stderr closed there is no one left to tell.
-    let _ = io::stderr().write_all(format!("{label}: {}\n", printable(message)).as_bytes());
+    let _ = io::stderr().write_all(line(label, message).as_bytes());
+}
+
+fn line(label: &str, message: &str) -> String {
+    format!("{label}: {}\n", printable(message))
 }

@@ -10,10 +10,11 @@ use super::advice;
 use super::console::Outcome;
 use super::decoding::{Decoding, read_text};
 use super::show::{percent, size, table, with_hint};
+use super::source::SourceFlags;
 use super::verify::{describe, describe_loss, verdict};
 use crate::{
-    Absmean, Context, Conversion, ConvertOptions, Detected, Embeddings, EngineBuild, Format,
-    Result, Source, Verification,
+    Context, Conversion, ConvertOptions, Detected, Embeddings, EngineBuild, Format, Result, Source,
+    Verification,
 };
 
 const CONVERT_EXAMPLES: &str = "\
@@ -22,7 +23,8 @@ Examples:
   tritpack convert checkpoint/ --format bitcos,tq1_0,iq2_bn --verify -o out
   tritpack convert hf:microsoft/bitnet-b1.58-2B-4T --for ik_llama.cpp -o bitnet.gguf
   tritpack convert checkpoint/ --for ollama -o out
-  tritpack convert masters/ --absmean=row --embeddings q8_0 --split-size 2G";
+  tritpack convert masters/ --absmean=auto --embeddings q8_0 --split-size 2G
+  tritpack convert step-9000.pt --absmean --weights-only";
 
 const PACK_EXAMPLES: &str = "\
 Examples:
@@ -33,8 +35,12 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = CONVERT_EXAMPLES)]
 pub(super) struct Convert {
-    /// A checkpoint folder, a file in one, or hf:owner/name[@revision]
+    /// A checkpoint folder, a file of weights, or hf:owner/name[@revision]
     source: PathBuf,
+    /// Pack the weights under their own names, without a graph or a tokenizer, for a model that
+    /// tritpack cannot run
+    #[arg(long, conflicts_with_all = ["engine", "tokenizer"])]
+    weights_only: bool,
     #[command(flatten)]
     flags: Flags,
 }
@@ -63,10 +69,8 @@ struct Flags {
     #[arg(long = "for", value_name = "ENGINE", conflicts_with = "format")]
     #[arg(value_parser = with_hint::<EngineBuild>)]
     engine: Option<EngineBuild>,
-    /// Take float weights for master weights: tensor, tensor-bf16, row or a group size
-    #[arg(long, value_name = "RULE", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "tensor", value_parser = with_hint::<Absmean>)]
-    absmean: Option<Absmean>,
+    #[command(flatten)]
+    source_flags: SourceFlags,
     /// The type of the embedding and the head: keep, f16, q8_0 or q6_k
     #[arg(long, value_name = "TYPE", default_value = "keep")]
     #[arg(value_parser = with_hint::<Embeddings>)]
@@ -101,7 +105,11 @@ struct Flags {
     /// Verify, and fail if --absmean, --lossy and --embeddings cost a mean KL above this
     #[arg(long, value_name = "X")]
     max_loss: Option<f64>,
-    /// Fail on a setting that tritpack has never seen, or a check that could not be made
+    /// Verify, and fail above this perplexity
+    #[arg(long, value_name = "X")]
+    max_perplexity: Option<f64>,
+    /// Fail on a setting that tritpack has never seen, a check that could not be made, or a model
+    /// that predicts at chance
     #[arg(long)]
     strict: bool,
     /// Replace an existing output that differs
@@ -129,19 +137,26 @@ type Task = fn(&Source, &ConvertOptions, &Context) -> Result<Conversion>;
 
 impl Convert {
     pub fn run(self, context: &Context) -> Result<Outcome> {
-        self.flags.run(crate::convert, self.source, context)
+        let options = ConvertOptions::default().weights_only(self.weights_only);
+        self.flags.run(crate::convert, self.source, options, context)
     }
 }
 
 impl Pack {
     pub fn run(self, context: &Context) -> Result<Outcome> {
-        self.flags.run(crate::pack, self.gguf, context)
+        self.flags.run(crate::pack, self.gguf, ConvertOptions::default(), context)
     }
 }
 
 impl Flags {
-    fn run(self, task: Task, source: PathBuf, context: &Context) -> Result<Outcome> {
-        let mut options = ConvertOptions::default()
+    fn run(
+        self,
+        task: Task,
+        source: PathBuf,
+        options: ConvertOptions,
+        context: &Context,
+    ) -> Result<Outcome> {
+        let mut options = options
             .output(self.output.unwrap_or_default())
             .embeddings(self.embeddings)
             .fallback(self.fallback)
@@ -163,11 +178,12 @@ impl Flags {
         if let Some(limit) = self.max_loss {
             options = options.max_loss(limit);
         }
+        options = self.max_perplexity.into_iter().fold(options, ConvertOptions::max_perplexity);
         let options = match self.engine {
             Some(engine) => options.for_build(engine),
             None => options.formats(self.format),
         };
-        let report = task(&Source::new(source).absmean(self.absmean), &options, context)?;
+        let report = task(&self.source_flags.source(source), &options, context)?;
         let body = match &report.strict_failure {
             Some(cause) => format!("FAILED --strict: {}\nNo file was written.", printable(cause)),
             None if report.dry_run => plans(&report),

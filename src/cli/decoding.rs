@@ -6,7 +6,8 @@ use clap::{Args, ValueEnum};
 use tritpack_kernels::Kernel;
 use tritpack_ternary::{limits, text};
 
-use crate::{Absmean, Activations, DecodeOptions, Device, GenerateOptions, Layout, Result, Source};
+use super::source::SourceFlags;
+use crate::{Activations, DecodeOptions, Device, GenerateOptions, Layout, Result, Source};
 
 /// The model that a command decodes.
 #[derive(Args)]
@@ -14,15 +15,13 @@ use crate::{Absmean, Activations, DecodeOptions, Device, GenerateOptions, Layout
 pub(super) struct Subject {
     /// A GGUF, a checkpoint's folder, or hf:owner/name
     source: PathBuf,
-    /// Quantize float projections first, as `convert --absmean` would
-    #[arg(long, value_name = "RULE", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "tensor")]
-    absmean: Option<Absmean>,
+    #[command(flatten)]
+    source_flags: SourceFlags,
 }
 
 impl Subject {
     pub fn source(&self) -> Source {
-        Source::new(&self.source).absmean(self.absmean)
+        self.source_flags.source(&self.source)
     }
 }
 

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use super::console::Outcome;
 use super::decoding::read_text;
-use super::show::{percent, table, with_hint};
-use crate::{Absmean, Context, DiffOptions, Difference, Flips, Result, Setting, Source, diff};
+use super::show::{percent, table};
+use super::source::SourceFlags;
+use crate::{Context, DiffOptions, Difference, Flips, Result, Setting, diff};
 
 /// The most lines of one kind that are shown. `--json` has more.
 const SHOWN: usize = 20;
@@ -23,10 +24,8 @@ pub(super) struct Arguments {
     a: PathBuf,
     /// The model to compare it with, in any storage
     b: PathBuf,
-    /// Take float weights for master weights: tensor, tensor-bf16, row or a group size
-    #[arg(long, value_name = "RULE", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "tensor", value_parser = with_hint::<Absmean>)]
-    absmean: Option<Absmean>,
+    #[command(flatten)]
+    source_flags: SourceFlags,
     /// Show a line for each tensor that differs
     #[arg(long)]
     tensors: bool,
@@ -38,7 +37,7 @@ pub(super) struct Arguments {
 impl Arguments {
     pub fn run(self, context: &Context) -> Result<Outcome> {
         let text = self.text.as_deref().map(read_text).transpose()?;
-        let [a, b] = [self.a, self.b].map(|path| Source::new(path).absmean(self.absmean));
+        let [a, b] = [self.a, self.b].map(|path| self.source_flags.source(path));
         let report = diff(&a, &b, &DiffOptions::default().text(text), context)?;
 
         let verdict = if report.same { "A and B are one model." } else { "A and B differ." };

@@ -6,7 +6,8 @@ use bytesize::ByteSize;
 
 use super::console::Outcome;
 use super::show::{table, with_hint};
-use crate::{Absmean, Context, ExportForm, ExportOptions, Result, Source, export};
+use super::source::SourceFlags;
+use crate::{Context, ExportForm, ExportOptions, Result, export};
 
 /// Write a model as a checkpoint for transformers or mlx-lm, exactly or not at all
 #[derive(clap::Args)]
@@ -25,10 +26,8 @@ pub(super) struct Arguments {
     #[arg(long = "as", value_name = "FORM", default_value = "floats")]
     #[arg(value_parser = with_hint::<ExportForm>)]
     form: ExportForm,
-    /// Take float weights for master weights: tensor, tensor-bf16, row or a group size
-    #[arg(long, value_name = "RULE", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "tensor", value_parser = with_hint::<Absmean>)]
-    absmean: Option<Absmean>,
+    #[command(flatten)]
+    source_flags: SourceFlags,
     /// Replace another model's files in the folder
     #[arg(long)]
     force: bool,
@@ -36,7 +35,7 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self, context: &Context) -> Result<Outcome> {
-        let source = Source::new(self.source).absmean(self.absmean);
+        let source = self.source_flags.source(self.source);
         let options = ExportOptions::default().form(self.form).force(self.force);
         let report = export(&source, self.output, &options, context)?;
 

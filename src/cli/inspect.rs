@@ -7,7 +7,8 @@ use tritpack_packer::{check_report, write_report};
 use tritpack_ternary::Code;
 
 use super::console::Outcome;
-use crate::{Absmean, Audit, Context, Detail, InspectOptions, Result, Source, Warning};
+use super::source::SourceFlags;
+use crate::{Audit, Context, Detail, InspectOptions, Result, Warning};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -20,13 +21,11 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Arguments {
-    /// A checkpoint folder, a GGUF, or hf:owner/name[@revision][/file.gguf]
+    /// A checkpoint folder, a file of weights, a GGUF, or hf:owner/name[@revision][/file.gguf]
     #[arg(required = true, value_name = "SOURCE")]
     sources: Vec<PathBuf>,
-    /// Audit what absmean would make of float weights: tensor, tensor-bf16, row or a group size
-    #[arg(long, value_name = "RULE", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "tensor")]
-    absmean: Option<Absmean>,
+    #[command(flatten)]
+    source_flags: SourceFlags,
     /// List every tensor, layer and role
     #[arg(long)]
     tensors: bool,
@@ -55,7 +54,7 @@ fn positive(text: &str) -> Result<f64, &'static str> {
 impl Arguments {
     pub fn run(self, context: &Context) -> Result<Outcome> {
         let sources: Vec<_> =
-            self.sources.iter().map(|path| Source::new(path).absmean(self.absmean)).collect();
+            self.sources.iter().map(|path| self.source_flags.source(path)).collect();
         self.html.as_deref().map_or(Ok(()), |path| check_report(path, "html"))?;
         let options = InspectOptions::default().measure_zstd(self.measure_zstd);
         let mut inspection = crate::inspect(&sources, &options, context)?;

@@ -8,7 +8,7 @@ use super::console::{Console, Outcome};
 use crate::{Error, Result};
 
 /// How long a rank holds back an error, which is often rank 0's too and is then told only once.
-const DEFERENCE: Duration = Duration::from_secs(1);
+const REPORT_DELAY: Duration = Duration::from_secs(1);
 
 /// This process's rank, known before MPI is.
 pub(super) fn rank() -> usize {
@@ -36,7 +36,7 @@ pub(super) fn finish(ranks: &Ranks, console: &Console, outcome: Result<Outcome>)
         Ok(_) if rank() > 0 => 0,
         Err(error) if tritpack_runtime::launch().is_some() => {
             if rank() > 0 {
-                std::thread::sleep(DEFERENCE);
+                std::thread::sleep(REPORT_DELAY);
             }
             let exit_code = console.finish(Err(error.at(format_args!("rank {}", rank()))));
             ranks.abort(exit_code);

@@ -11,6 +11,7 @@ mod console;
 mod convert;
 mod decoding;
 mod diff;
+mod exhaustion;
 mod export;
 mod inspect;
 mod launch;
@@ -19,6 +20,7 @@ mod run;
 #[cfg(feature = "serve")]
 mod serve;
 mod show;
+mod source;
 mod verify;
 
 use std::ffi::OsString;
@@ -28,6 +30,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use tritpack_ternary::text::printable;
 
 use self::console::{Console, Outcome};
+pub use self::exhaustion::{ALLOCATOR, Allocator};
 use crate::{Context, Error, Progress, Result};
 
 const EXAMPLES: &str = "\
@@ -127,6 +130,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(cli) => cli,
         Err(error) => return refuse_usage(error, &arguments),
     };
+    exhaustion::prepare(cli.json && launch::rank() == 0);
     let progress = Progress::default();
     // A chat has its own use for Ctrl-C.
     if !matches!(cli.command, Command::Chat(_)) {

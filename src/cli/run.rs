@@ -53,7 +53,7 @@ impl Arguments {
             .or(self.prompt)
             .unwrap_or_default();
         let opened = Opened::new(&self.subject.source(), &self.decoding.options(), context)?;
-        let limit = opened.model.architecture()?.context;
+        let limit = opened.model.architecture()?.settings.context;
         opened.tokenizer.check_room(&text, limit)?;
         let prompt = if self.chat {
             opened.tokenizer.encode_chat(&text)?

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde_json::json;
-use tritpack_serve::http::{KEY_VARIABLE, Key, Listener, Server};
-use tritpack_serve::{Scheduler, Size};
-use tritpack_ternary::{Code, limits};
+use tritpack_kernels::Arena;
+use tritpack_runtime::{Scheduler, Size};
+use tritpack_serve::{KEY_VARIABLE, Key, Listener, Server};
 
 use super::console::{Console, Outcome, note};
 use super::decoding::{Decoding, DeviceName, Subject};
@@ -64,17 +64,17 @@ impl Arguments {
         let size = Size::new(slots, opened.context_length(self.context)?);
         ranks.agree("options", format!("--parallel {slots} --context {}", size.context))?;
 
-        let engine = opened.load_engine(context)?;
+        let runner = opened.load_engine(context)?;
         let Opened { model, tokenizer, .. } = opened;
         let mut scheduler =
-            Scheduler::new(&engine, size, tokenizer.stops(), ranks).map_err(advise)?;
+            Scheduler::new(&runner, size, tokenizer.stops(), ranks).map_err(advise)?;
         let memory = ByteSize(scheduler.bytes()).display().si().to_string();
         let texts = format!("{slots} texts of {} tokens take {memory}", size.context);
         if self.decoding.device == DeviceName::Cpu {
-            let too_much = format!("{texts}, which is more than this process can have");
-            limits::check_memory(scheduler.bytes())
-                .map_err(|_| Error::fault(Code::OutOfMemory, too_much, SMALLER))?;
-            scheduler.claim_memory(&engine).map_err(advise)?;
+            // Only asked for as one block does a total that the system cannot back fail at once.
+            let whole = Arena::default().take(scheduler.bytes() as usize).map(drop);
+            whole.map_err(|error| advise(error.at(&texts)))?;
+            scheduler.claim_memory(&runner).map_err(advise)?;
         }
         // Loading takes each rank its own time, which must not count as a stall.
         ranks.meet();
@@ -87,11 +87,11 @@ impl Arguments {
         let server = Server {
             name: model.name,
             tokenizer,
-            engine,
+            runner,
             scheduler,
             ranks: ranks.clone(),
-            places: slots + usize::from(self.queue),
-            patience: Duration::from_secs(self.timeout.get().into()),
+            max_requests: slots + usize::from(self.queue),
+            timeout: Duration::from_secs(self.timeout.get().into()),
         };
         let request_count = server.run(listener, &context.progress)?;
         let report =

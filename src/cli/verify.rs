@@ -8,7 +8,8 @@ use tritpack_ternary::text::printable;
 use super::arrays::{read_logits, read_tokens};
 use super::console::Outcome;
 use super::decoding::{Decoding, read_text};
-use crate::{Check, Context, Loss, Result, Source, Status, Verification, VerifyOptions, verify};
+use super::source::SettingFlags;
+use crate::{Check, Context, Loss, Result, Status, Verification, VerifyOptions, verify};
 
 /// Check a GGUF by decoding it: alone, against its source, or against a running engine
 #[derive(clap::Args)]
@@ -53,18 +54,21 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "SECONDS", default_value_t = 30, requires = "server")]
     server_timeout: u32,
     #[command(flatten)]
+    setting_flags: SettingFlags,
+    #[command(flatten)]
     decoding: Decoding,
 }
 
 impl Arguments {
     pub fn run(self, context: &Context) -> Result<Outcome> {
         let mut options = VerifyOptions::default()
-            .against(self.against.map(Source::new))
+            .against(self.against.map(|path| self.setting_flags.source(path)))
             .text(self.text.as_deref().map(read_text).transpose()?)
             .strict(self.strict)
             .server(self.server)
             .server_timeout(Duration::from_secs(self.server_timeout.into()))
             .decoding(self.decoding.options());
+        options = self.setting_flags.ignored.iter().fold(options, VerifyOptions::ignore_setting);
         if let Some(limit) = self.max_kl {
             options = options.max_kl(limit);
         }
@@ -152,5 +156,5 @@ pub(super) fn describe_loss(loss: &Loss) -> String {
     } else {
         String::new()
     };
-    format!("none from absmean, for these are master weights{perplexities}{others}")
+    format!("none from rounding, for these are master weights{perplexities}{others}")
 }

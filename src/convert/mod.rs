@@ -10,7 +10,6 @@ mod unpacked;
 pub use options::{ConvertOptions, Embeddings};
 pub(crate) use report::as_text;
 pub use report::{Conversion, Detected, Output};
-use tritpack_converter::{ExportPlan, Watch};
 use tritpack_packer::{Plan, Staged};
 use tritpack_ternary::general::LICENSE;
 use tritpack_ternary::{Change, Code, Encoding, Model, Survey, Vocabulary, text};
@@ -19,6 +18,7 @@ pub use unpacked::Unpacked;
 use self::engines::Plans;
 use self::options::Target;
 use self::outputs::Outputs;
+use crate::source::Opened;
 use crate::verify::OutputVerifier;
 use crate::{Context, Error, ErrorKind, Format, Progress, Result, Source, Warning};
 
@@ -38,13 +38,12 @@ use crate::{Context, Error, ErrorKind, Format, Progress, Result, Source, Warning
 pub fn convert(source: &Source, options: &ConvertOptions, context: &Context) -> Result<Conversion> {
     options.check()?;
     context.install(|| {
-        let (model, watch) = source.open_intact(&context.progress)?;
-        let understood = model.architecture().and(model.vocabulary());
-        understood.map_err(|error| match model.metadata {
-            Some(_) => error.with_hint("`tritpack pack` repacks a GGUF without understanding it"),
-            None => error,
-        })?;
-        write(source, &watch, &model, options, context)
+        let mut source = source.clone();
+        source.weights_only = options.weights_only;
+        source.trial_text.clone_from(&options.verification.text);
+        let opened = source.open_intact(&context.progress)?;
+        check_understood(&opened, options)?;
+        write(&opened, options, context)
     })
 }
 
@@ -64,7 +63,10 @@ pub fn convert(source: &Source, options: &ConvertOptions, context: &Context) -> 
 pub fn pack(source: &Source, options: &ConvertOptions, context: &Context) -> Result<Conversion> {
     options.check()?;
     context.install(|| {
-        let (mut model, watch) = source.open_intact(&context.progress)?;
+        let mut source = source.carrying_unknown_settings();
+        source.trial_text.clone_from(&options.verification.text);
+        let mut opened = source.open_intact(&context.progress)?;
+        let model = &mut opened.model;
         if model.metadata.is_none() {
             let message = format!("`{}` is a checkpoint, not a GGUF", source.path().display());
             return Err(Error::refused(Code::NotGguf, message, "use `tritpack convert`"));
@@ -73,22 +75,18 @@ pub fn pack(source: &Source, options: &ConvertOptions, context: &Context) -> Res
             let message = format!("tritpack can repack this file, but not run it: {error}");
             model.warnings.push(Warning::new(Code::NotUnderstood, message));
         }
-        write(source, &watch, &model, options, context)
+        write(&opened, options, context)
     })
 }
 
 /// The steps from an opened model to its published files.
-fn write(
-    source: &Source,
-    watch: &Watch,
-    opened: &Model,
-    options: &ConvertOptions,
-    context: &Context,
-) -> Result<Conversion> {
+fn write(opened: &Opened, options: &ConvertOptions, context: &Context) -> Result<Conversion> {
+    let Opened { model: source, watch, .. } = opened;
     let progress = &context.progress;
-    check_source(opened, options)?;
-    let (model, mut warnings) = prepare(opened, options, progress)?;
-    let surveys = examine(opened, &model, &mut warnings, progress)?;
+    check_source(source, options)?;
+    let (model, mut warnings) = prepare(source, options, progress)?;
+    let surveys = examine(source, &model, &mut warnings, progress)?;
+    warnings.extend(tritpack_text::validate_templates(&model, &options.keys)?);
     warnings.extend(options.output_warning());
     let plans = plan(&model, &surveys, options, progress)?;
 
@@ -104,8 +102,13 @@ fn write(
     let staged = outputs.write(&mut report, progress)?;
     report.warnings.extend(model.tensors.iter().filter_map(|tensor| tensor.underflow()));
     if options.verifies() {
-        let source = source.pinned(watch);
-        watch.excuse(verify(&source, opened, &staged, options, context, &mut report))?;
+        watch.prefer_source_changed_error(verify(
+            opened,
+            &staged,
+            options,
+            context,
+            &mut report,
+        ))?;
     }
     watch.check()?;
     if report.passed() {
@@ -114,11 +117,26 @@ fn write(
     Ok(report)
 }
 
+/// Refuses a model whose graph or tokenizer cannot be written, unless its weights are all that is asked for.
+fn check_understood(opened: &Opened, options: &ConvertOptions) -> Result<()> {
+    const REPACK: &str = "`tritpack pack` repacks a GGUF without understanding it";
+    let Opened { model, watch, .. } = opened;
+    let understood = model.architecture().and(model.vocabulary()).map(drop);
+    match (watch.location().is_gguf, options.weights_only) {
+        (true, true) => Err(Error::usage("--weights-only is for a checkpoint, not a GGUF", REPACK)),
+        (true, false) => understood.map_err(|error| error.with_hint(REPACK)),
+        (false, true) => Ok(()),
+        (false, false) => {
+            understood.map_err(|error| error.or_hint("--weights-only packs the weights alone"))
+        }
+    }
+}
+
 /// Refuses a source that no file would be true to.
 fn check_source(source: &Model, options: &ConvertOptions) -> Result<()> {
     source.ternary.clone()?;
     let states_licence = options.keys.iter().any(|(key, _)| key == LICENSE);
-    ExportPlan::check_card(&source.warnings, states_licence)
+    tritpack_converter::check_card(&source.warnings, states_licence)
 }
 
 /// The model as every format is to store it, and the warnings that apply to it.
@@ -154,7 +172,7 @@ fn change_embeddings(model: &mut Model, encoding: Encoding, progress: &Progress)
     Ok(())
 }
 
-/// Surveys the weights of `model`, and meanwhile tries out its tokenizer and templates.
+/// Surveys the weights of `model`, and meanwhile tries out its tokenizer.
 fn examine(
     source: &Model,
     model: &Model,
@@ -167,7 +185,6 @@ fn examine(
     );
     let surveys = surveys.into_iter().map(Option::transpose).collect::<Result<_>>()?;
     warnings.extend(probed?);
-    warnings.extend(model.vocabulary().map_or(Vec::new(), tritpack_text::check_templates));
     Ok(surveys)
 }
 
@@ -192,14 +209,13 @@ fn plan(
 
 /// Adds to `report` the verdict on each staged file.
 fn verify(
-    source: &Source,
-    opened: &Model,
+    opened: &Opened,
     staged: &[Staged],
     options: &ConvertOptions,
     context: &Context,
     report: &mut Conversion,
 ) -> Result<()> {
-    let mut verifier = OutputVerifier::new(source, opened, &options.verification, context)?;
+    let mut verifier = OutputVerifier::new(opened, &options.verification, context)?;
     for (place, file) in staged.iter().enumerate() {
         let verification = verifier.verify(file.path(), place + 1 == staged.len())?;
         report.warn(verification.warnings.iter().cloned());

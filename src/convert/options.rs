@@ -64,6 +64,7 @@ pub struct ConvertOptions {
     pub(super) embeddings: Embeddings,
     pub(super) keys: Vec<(String, String)>,
     pub(super) plan: PlanOptions,
+    pub(super) weights_only: bool,
     pub(super) dry_run: bool,
     verify: bool,
     /// Whether an option is set that only a verification can honour.
@@ -81,6 +82,7 @@ impl Default for ConvertOptions {
             embeddings: Embeddings::default(),
             keys: Vec::new(),
             plan: PlanOptions::default(),
+            weights_only: false,
             dry_run: false,
             verify: false,
             needs_verification: false,
@@ -167,6 +169,14 @@ impl ConvertOptions {
         self
     }
 
+    /// Has [`convert`](crate::convert) pack a checkpoint's tensors under their own names, without a
+    /// graph or a tokenizer. No engine runs such a file, but it holds any model's weights exactly.
+    #[must_use]
+    pub fn weights_only(mut self, weights_only: bool) -> Self {
+        self.weights_only = weights_only;
+        self
+    }
+
     /// Writes nothing, and reports what each format would come to.
     #[must_use]
     pub fn dry_run(mut self, dry_run: bool) -> Self {
@@ -209,8 +219,16 @@ impl ConvertOptions {
         self
     }
 
+    /// Verifies every output, and fails one whose perplexity is above this.
+    #[must_use]
+    pub fn max_perplexity(mut self, limit: f64) -> Self {
+        self.needs_verification = true;
+        self.verification = self.verification.max_perplexity(limit);
+        self
+    }
+
     /// Fails on a setting that tritpack has never seen and, when verifying, on a check that could
-    /// not be made. Nothing is then written.
+    /// not be made or a model that predicts at chance. Nothing is then written.
     #[must_use]
     pub fn strict(mut self, strict: bool) -> Self {
         self.verification = self.verification.strict(strict);

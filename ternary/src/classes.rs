@@ -1,7 +1,7 @@
 //! The class of every key in a file of settings.
 //!
 //! A list of bad keys fails open: the next new key gives a silently wrong model. So each kind of
-//! file has one table of all the keys that are known, and any other key gets a warning by name.
+//! file has one table of all the keys that are known, and any other key is reported by name.
 
 use crate::{Code, Error, Result, Warning};
 
@@ -96,6 +96,17 @@ impl KeyTable {
         is_dealt_with: impl Fn(&str) -> bool,
         warnings: &mut Vec<Warning>,
     ) -> Result<()> {
+        let unknown = self.unknown_keys(&section, is_dealt_with)?;
+        warnings.extend(Warning::unknown_settings(&unknown, section.place()));
+        Ok(())
+    }
+
+    /// Refuses the first key of `section` that is not supported, and returns those never seen.
+    pub fn unknown_keys<'a>(
+        &self,
+        section: &'a impl Section,
+        is_dealt_with: impl Fn(&str) -> bool,
+    ) -> Result<Vec<&'a str>> {
         let mut unknown = Vec::new();
         for (key, value) in section.settings().filter(|(key, _)| !is_dealt_with(key)) {
             match self.class_of(key) {
@@ -107,7 +118,6 @@ impl KeyTable {
                 None => unknown.push(key),
             }
         }
-        warnings.extend(Warning::unknown_settings(&unknown, section.place()));
-        Ok(())
+        Ok(unknown)
     }
 }

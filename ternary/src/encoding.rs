@@ -1,138 +1,11 @@
 //! The ggml types that are not ternary: their sizes, and the values of those that models use.
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use half::f16;
 
+use crate::float::non_finite;
+use crate::quants::encode::{encode_q6_k, encode_q8_0, extreme};
 use crate::quants::{Decoder, Group, ik_llama_cpp as ik, llama_cpp as llama, trellis};
-use crate::{Code, Error, Result, simd};
-
-/// A plain floating-point type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Float {
-    /// IEEE half precision.
-    F16,
-    /// The upper half of an `F32`.
-    Bf16,
-    /// IEEE single precision.
-    F32,
-}
-
-impl Float {
-    /// The size of one value.
-    pub fn bytes(self) -> usize {
-        self.encoding().block_bytes
-    }
-
-    /// The ggml type.
-    pub fn encoding(self) -> Encoding {
-        match self {
-            Self::F16 => Encoding::F16,
-            Self::Bf16 => Encoding::BF16,
-            Self::F32 => Encoding::F32,
-        }
-    }
-
-    /// Reads little-endian values, which need not be aligned.
-    pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
-        simd::dispatch(
-            #[inline(always)]
-            || match self {
-                Self::F16 => map(bytes, out, |bytes| widen_f16(u16::from_le_bytes(bytes))),
-                Self::Bf16 => map(bytes, out, |[low, high]| f32::from_le_bytes([0, 0, low, high])),
-                Self::F32 => map(bytes, out, f32::from_le_bytes),
-            },
-        );
-    }
-
-    /// Appends `values`, each rounded to the nearest of this type.
-    pub fn encode(self, values: &[f32], out: &mut Vec<u8>) {
-        match self {
-            Self::F16 => values.chunks(512).for_each(|values| {
-                let halves = &mut [f16::ZERO; 512][..values.len()];
-                halves.convert_from_f32_slice(values);
-                out.extend(halves.iter().flat_map(|half| half.to_le_bytes()));
-            }),
-            Self::Bf16 => out.extend(values.iter().flat_map(|&v| bf16::from_f32(v).to_le_bytes())),
-            Self::F32 => out.extend(values.iter().flat_map(|v| v.to_le_bytes())),
-        }
-    }
-
-    /// The value of this type that is nearest to `value`.
-    pub fn round(self, value: f32) -> f32 {
-        self.value(self.bits(value))
-    }
-
-    /// The value with these bits.
-    #[inline(always)]
-    pub fn value(self, bits: u32) -> f32 {
-        match self {
-            Self::F16 => widen_f16(bits as u16),
-            Self::Bf16 => f32::from_bits(bits << 16),
-            Self::F32 => f32::from_bits(bits),
-        }
-    }
-
-    /// The bits of the value nearest to `value`.
-    pub(crate) fn bits(self, value: f32) -> u32 {
-        match self {
-            Self::F16 => f16::from_f32(value).to_bits().into(),
-            Self::Bf16 => bf16::from_f32(value).to_bits().into(),
-            Self::F32 => value.to_bits(),
-        }
-    }
-
-    /// The bits of infinity. Larger magnitudes are NaNs.
-    pub(crate) fn infinity(self) -> u32 {
-        match self {
-            Self::F16 => 0x7c00,
-            Self::Bf16 => 0x7f80,
-            Self::F32 => 0x7f80_0000,
-        }
-    }
-
-    /// Refuses values that include a NaN or an infinity.
-    pub fn check_finite(self, bytes: &[u8]) -> Result<()> {
-        let largest = simd::dispatch(
-            #[inline(always)]
-            || match self {
-                Self::F32 => {
-                    let values = bytes.as_chunks().0.iter();
-                    values.fold(0, |max, &v| max.max(u32::from_le_bytes(v) & 0x7fff_ffff))
-                }
-                _ => {
-                    let values = bytes.as_chunks().0.iter();
-                    values.fold(0, |max, &v| max.max(u16::from_le_bytes(v) & 0x7fff)).into()
-                }
-            },
-        );
-        if largest < self.infinity() { Ok(()) } else { Err(non_finite()) }
-    }
-}
-
-pub(crate) fn non_finite() -> Error {
-    let hint = "the training run diverged or the file is damaged: export or download it again";
-    Error::refused(Code::NonFinite, "a weight is NaN or infinite", hint)
-}
-
-#[inline(always)]
-fn map<const N: usize>(bytes: &[u8], out: &mut [f32], value: impl Fn([u8; N]) -> f32) {
-    for (out, &bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
-        *out = value(bytes);
-    }
-}
-
-/// `f16::to_f32` without a branch, so that loops over it vectorize.
-#[inline(always)]
-pub(crate) fn widen_f16(bits: u16) -> f32 {
-    let sign = u32::from(bits & 0x8000) << 16;
-    let magnitude = u32::from(bits & 0x7fff);
-    let value = match magnitude {
-        0..0x400 => (magnitude as f32 / 16_777_216.0).to_bits(),
-        0x400..0x7c00 => (magnitude << 13) + (112 << 23),
-        _ => magnitude << 13 | 0x7f80_0000,
-    };
-    f32::from_bits(sign | value)
-}
+use crate::{Code, Error, Float, Result, simd};
 
 /// A ggml tensor type: blocks of so many values in so many bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,6 +43,17 @@ impl Encoding {
     pub const I64: Self = ggml(27, "I64", 1, 8);
     pub const F64: Self = ggml(28, "F64", 1, 8);
     pub const BF16: Self = ggml(30, "BF16", 1, 2);
+}
+
+impl Float {
+    /// The ggml type.
+    pub fn encoding(self) -> Encoding {
+        match self {
+            Self::F16 => Encoding::F16,
+            Self::Bf16 => Encoding::BF16,
+            Self::F32 => Encoding::F32,
+        }
+    }
 }
 
 /// Where a block has the numbers that can be NaN or infinite.
@@ -325,5 +209,47 @@ impl Encoding {
                 *out = group.codes.map(|code| f32::from(code) * group.scale - group.offset);
             }
         })
+    }
+
+    /// Where the first block of `values` starts that means something and is zeros as `encoded`.
+    pub(crate) fn first_wiped(self, values: &[f32], encoded: &[u8]) -> Option<usize> {
+        // Weight decay leaves the rows of unused tokens far below this, and no type keeps those.
+        const MEANINGFUL: f32 = 1e-15;
+        // A block is zeros if these halves are. Plain floats are taken 32 at a time.
+        let (length, halves) = match self {
+            Self::Q8_0 => (32, 0..1),
+            Self::Q6_K => (256, 104..105),
+            Self::F16 => (32, 0..32),
+            _ => return None,
+        };
+        let mut blocks = values.chunks_exact(length).zip(encoded.chunks_exact(self.bytes(length)));
+        let block = blocks.position(|(values, block)| {
+            let mut halves = block.as_chunks().0[halves.clone()].iter();
+            halves.all(|&half| f16::from_le_bytes(half) == f16::ZERO)
+                && extreme(values).abs() >= MEANINGFUL
+        });
+        block.map(|block| block * length)
+    }
+
+    /// Appends whole blocks of `values`, as a float type, Q8_0 or Q6_K.
+    pub fn encode(self, values: &[f32], out: &mut Vec<u8>) {
+        if let Some(float) = self.float() {
+            return float.encode(values, out);
+        }
+        assert!(matches!(self, Self::Q8_0 | Self::Q6_K), "{} is never written", self.name);
+        simd::dispatch(
+            #[inline(always)]
+            || {
+                if self == Self::Q8_0 {
+                    for values in values.as_chunks().0 {
+                        out.extend_from_slice(&encode_q8_0(values));
+                    }
+                } else {
+                    for values in values.as_chunks().0 {
+                        out.extend_from_slice(&encode_q6_k(values));
+                    }
+                }
+            },
+        );
     }
 }

@@ -97,16 +97,26 @@ impl Error {
 
     /// Valid input that asks for a computation we do not have.
     pub fn unsupported(code: Code, message: impl Into<String>) -> Self {
-        let hint = "docs/support.md lists what converts; `tritpack inspect` audits any model";
-        Self::refused(code, message, hint)
+        Self::refused(code, message, "use a model or a storage that docs/support.md lists")
     }
 
     /// For a projection of floats that are neither ternary nor declared to be master weights.
     pub fn not_ternary(tensor: &str) -> Self {
-        let hint = "if these are the master weights of a model that was trained ternary, pass \
-                    --absmean with its rule; on an ordinary model --absmean rounds every weight \
-                    to -1, 0 or 1, which ruins it";
+        let hint = "if these are the master weights of a model that was trained ternary, pass its \
+                    rule with --absmean or --absmax, or have it found with --absmean=auto";
         Self::refused(Code::NotTernary, "its weights are not ternary", hint).in_tensor(tensor)
+    }
+
+    pub fn no_thread(cause: impl fmt::Display) -> Self {
+        let hint = "allow the process more threads and memory, or pass a smaller --threads";
+        Self::fault(Code::Threads, format!("cannot start a thread: {cause}"), hint)
+    }
+
+    /// For work that needs the graph or the tokenizer of a file that has only weights.
+    pub fn weights_only() -> Self {
+        let message = "the file has weights only, without a graph or a tokenizer";
+        let hint = "to run a model, convert its checkpoint's folder without --weights-only";
+        Self::refused(Code::UnknownArchitecture, message, hint)
     }
 
     pub fn usage(message: impl Into<String>, hint: impl Into<String>) -> Self {
@@ -127,6 +137,7 @@ impl Error {
             StorageFull | QuotaExceeded | FileTooLarge => {
                 Self::fault(Code::DiskFull, message, "free some space, or write elsewhere with -o")
             }
+            OutOfMemory => Self::fault(Code::OutOfMemory, message, "free some memory"),
             // This is EMFILE on every Unix, for which `ErrorKind` has no name.
             _ if cfg!(unix) && cause.raw_os_error() == Some(24) => {
                 Self::fault(Code::Io, message, "raise the limit on open files with `ulimit -n`")
@@ -137,6 +148,12 @@ impl Error {
 
     pub fn with_hint(mut self, hint: impl Into<String>) -> Self {
         self.0.hint = hint.into();
+        self
+    }
+
+    /// Names one more remedy.
+    pub fn or_hint(mut self, hint: &str) -> Self {
+        self.0.hint = format!("{}; {hint}", self.0.hint);
         self
     }
 
@@ -181,12 +198,25 @@ pub struct Warning {
     pub tensor: Option<String>,
     #[serde(skip)]
     id: Code,
+    #[serde(skip)]
+    setting: Option<String>,
 }
 
 #[doc(hidden)]
 impl Warning {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code: code.name(), message: message.into(), tensor: None, id: code }
+        Self { code: code.name(), message: message.into(), tensor: None, id: code, setting: None }
+    }
+
+    /// Tells of a setting that may change the model. Tasks that need the model's function refuse it,
+    /// unless the user has said to ignore `key`.
+    pub fn unless_ignored(key: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { setting: Some(key.into()), ..Self::new(Code::UnknownSetting, message) }
+    }
+
+    /// The key of such a setting.
+    pub fn setting(&self) -> Option<&str> {
+        self.setting.as_deref()
     }
 
     /// The code as tritpack's own control flow compares it.
@@ -202,11 +232,8 @@ impl Warning {
         if keys.len() > SHOWN {
             names.push(format!("{} more keys", keys.len() - SHOWN));
         }
-        let message = format!(
-            "tritpack does not know {} in {place}; if the model depends on that, tritpack \
-             computes another model",
-            crate::text::list(names, "and")
-        );
+        let names = crate::text::list(names, "and");
+        let message = format!("tritpack does not know {names} in {place}, and passes over that");
         (!keys.is_empty()).then(|| Self::new(Code::UnknownSetting, message))
     }
 

@@ -2,11 +2,13 @@
 //!
 //! This crate is internal. The supported interface is the `tritpack` crate.
 
-pub mod absmean;
 pub mod bits;
 pub mod classes;
 pub mod general;
+pub mod graph_keys;
+pub mod json;
 pub mod limits;
+pub mod quantize;
 pub mod recover;
 pub mod simd;
 pub mod text;
@@ -18,6 +20,7 @@ mod code;
 mod descriptor;
 mod encoding;
 mod error;
+mod float;
 mod metadata;
 mod model;
 mod original;
@@ -25,30 +28,34 @@ mod progress;
 mod provenance;
 mod quants;
 mod role;
+mod rule;
 mod seams;
 mod stamp;
 mod storage;
 mod survey;
 mod tensor;
+mod torch_mean;
 mod vocabulary;
 
 pub use architecture::{
-    Architecture, Attention, Axis, Class, DeltaNet, Experts, Family, Feature, FeedForward,
-    Hadamard, HeadOrder, Hyperparameters, InputNorms, Layer, LayerKind, LayerParameters, Mixer,
+    Architecture, Attention, Axis, Class, DeltaNet, Experts, Family, FeedForward, Hadamard,
+    HeadOrder, Hyperparameters, InputNorms, Layer, LayerKind, LayerParameters, Mixer, MlxClass,
     Multipliers, Network, Nonlinearity, Pairing, Rope, RopeScaling, Routing, Slot, TensorId,
-    Transform, Windows,
+    Transform, Windows, minicpm_multipliers,
 };
 pub use band::{Band, Blemishes, Run, non_zero_span};
 pub use code::Code;
 pub use descriptor::Descriptor;
-pub use encoding::{Encoding, Float};
+pub use encoding::Encoding;
 pub use error::{Error, ErrorKind, Result, Warning};
+pub use float::Float;
 pub use metadata::{FromValue, Metadata, Value};
 pub use model::Model;
 pub use original::{Original, Pipeline};
 pub use progress::Progress;
 pub use provenance::{Activations, Change, Provenance, Span};
 pub use role::Role;
+pub use rule::{Absmax, Absmean, Rule};
 pub use seams::Seams;
 pub use stamp::Stamp;
 pub use storage::{Extent, InputFile, ReadAt};

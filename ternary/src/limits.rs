@@ -63,24 +63,3 @@ impl Limit {
         ))
     }
 }
-
-/// Refuses input that will take about `bytes` of memory, if the process cannot have as much.
-///
-/// A failed allocation aborts, and parsers allocate in countless small pieces. So their total is
-/// asked for once beforehand, in a way that may fail, and given back untouched.
-pub fn check_memory(bytes: u64) -> Result<()> {
-    let mut trial = Vec::<u8>::new();
-    let outcome = trial.try_reserve_exact(usize::try_from(bytes).unwrap_or(usize::MAX));
-    // Without this the compiler may leave out an allocation that nothing uses.
-    std::hint::black_box(&mut trial);
-    outcome.map_err(|_| {
-        Error::refused(
-            Code::LimitExceeded,
-            format!(
-                "reading it takes up to {} MB of memory, above the limit of this process",
-                bytes / 1_000_000
-            ),
-            "allow the process more memory, if the file is meant to be this large",
-        )
-    })
-}

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::{
-    Activations, Architecture, Change, Metadata, Progress, Provenance, Result, Tensor, TensorId,
-    Vocabulary, Warning, views,
+    Activations, Architecture, Change, Error, Metadata, Progress, Provenance, Result, Tensor,
+    TensorId, Vocabulary, Warning, views,
 };
 
 /// A model whose weights are still in their files. Cloning it copies no weights.
@@ -23,8 +23,6 @@ pub struct Model {
     pub vocabulary: Result<Arc<Vocabulary>>,
     /// Whether each projection is ternary or declared not to be, or else [`Error::not_ternary`]
     /// for the first that is neither. Only conversion minds.
-    ///
-    /// [`Error::not_ternary`]: crate::Error::not_ternary
     pub ternary: Result<()>,
     /// How the activations are rounded.
     pub activations: Activations,
@@ -49,6 +47,40 @@ pub struct Model {
 }
 
 impl Model {
+    /// The `general.architecture` of a file that has a model's weights under their own names, and
+    /// neither its graph nor its tokenizer.
+    pub const WEIGHTS_ONLY: &str = "weightsonly";
+
+    /// Refuses the first setting that may change the model and has not been [ignored].
+    ///
+    /// [ignored]: Self::ignore_settings
+    pub fn check_settings(&self) -> Result<()> {
+        let mut warnings = self.warnings.iter();
+        let Some((warning, key)) = warnings.find_map(|w| Some((w, w.setting()?))) else {
+            return Ok(());
+        };
+        let hint = format!("if the model does not depend on it, pass --ignore-setting {key:.100}");
+        Err(Error::refused(warning.id(), &warning.message, hint))
+    }
+
+    /// Waives the refusal of each of `keys` that there is, and records that. What a file records
+    /// as waived stays so.
+    pub fn ignore_settings(&mut self, keys: &[String]) {
+        let recorded = self.provenance.requests();
+        self.warnings.retain(|warning| {
+            let Some(key) = warning.setting() else { return true };
+            let change = Change::IgnoredSetting(key.to_owned());
+            if recorded.contains(&change) {
+                return false;
+            }
+            let is_ignored = keys.iter().any(|ignored| ignored == key);
+            if is_ignored {
+                self.provenance.record(&change, "the model is taken not to depend on it");
+            }
+            !is_ignored
+        });
+    }
+
     /// The architecture, for work that needs one.
     pub fn architecture(&self) -> Result<&Architecture> {
         self.architecture.as_ref().map_err(Clone::clone)
@@ -103,7 +135,7 @@ impl Model {
         model
     }
 
-    /// Makes a change to the tensors. Absmean is not among them: it is how a source is opened.
+    /// Makes a change to the tensors. Rounding is not among them: it is how a source is opened.
     pub fn apply(&mut self, change: &Change, progress: &Progress) -> Result<()> {
         for tensor in &mut self.tensors {
             match change {

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use crate::Encoding;
-use crate::absmean::Absmean;
+use crate::{Encoding, Rule};
 
 /// The activations that share an int8 scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,8 +60,10 @@ pub enum Span {
 /// In `tritpack.changes` it reads `kind=argument`, then a colon and a note for people.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
-    /// `--absmean` quantized floats that were not declared to be master weights.
-    Absmean(Absmean),
+    /// `--absmean` or `--absmax` rounded floats that were not declared to be master weights.
+    Rounded(Rule),
+    /// `--ignore-setting` waived the refusal of this key.
+    IgnoredSetting(String),
     /// `--embeddings` changed the type of the embedding and the head.
     Embeddings(Encoding),
     /// `--lossy` merged the scales of the named tensor.
@@ -81,7 +82,8 @@ pub enum Change {
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Absmean(rule) => write!(f, "absmean={rule}"),
+            Self::Rounded(rule) => rule.fmt(f),
+            Self::IgnoredSetting(key) => write!(f, "ignore-setting={key}"),
             Self::Embeddings(encoding) => write!(f, "embeddings={}", encoding.name.to_lowercase()),
             Self::MergedScales(Span::Tensor, name) => write!(f, "lossy=tensor {name}"),
             Self::MergedScales(Span::Columns(width), name) => write!(f, "lossy={width} {name}"),
@@ -101,7 +103,7 @@ impl Change {
 
     fn known(kind: &str, argument: &str) -> Option<Self> {
         match kind {
-            "absmean" => argument.parse().ok().map(Self::Absmean),
+            "ignore-setting" => Some(Self::IgnoredSetting(argument.to_owned())),
             "embeddings" => [Encoding::F16, Encoding::Q8_0, Encoding::Q6_K]
                 .into_iter()
                 .find(|encoding| encoding.name.eq_ignore_ascii_case(argument))
@@ -119,7 +121,7 @@ impl Change {
                 let digest = u64::from_str_radix(digest, 16).ok()?;
                 Some(Self::Set { key: key.to_owned(), digest })
             }
-            _ => None,
+            _ => Rule::parse(kind, argument).map(Self::Rounded),
         }
     }
 }
@@ -144,8 +146,14 @@ impl Provenance {
     /// Whether the model was made ternary by a rule that implies its activations. Files of the first
     /// release record `128` for it all the same.
     pub fn has_rule_with_activations(&self) -> bool {
-        let rules = self.rule.split('+').filter_map(|rule| rule.strip_prefix("absmean-"));
-        rules.filter_map(|rule| rule.parse().ok()).any(|rule: Absmean| rule.activations().is_some())
+        let rules = self.rule.split('+').filter_map(|name| name.split_once('-'));
+        let mut rules = rules.filter_map(|(option, argument)| Rule::parse(option, argument));
+        rules.any(|rule| rule.activations().is_some())
+    }
+
+    /// Every change that was asked for, oldest first.
+    pub fn requests(&self) -> Vec<Change> {
+        self.requests_since(&Self::default())
     }
 
     /// The losses that were asked for since the model was as `earlier` says.

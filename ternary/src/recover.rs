@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::encoding::non_finite;
+use crate::float::non_finite;
 use crate::{Band, Blemishes, Code, Data, Error, Extent, Float, Result, Tensor, TritRows, simd};
 
 /// The group inside which nearly equal magnitudes may count as one, and how near they must be.

@@ -212,6 +212,14 @@ impl Tensor {
         if self.shape.dimensions().len() < 2 { Role::Other } else { Role::of(&self.name) }
     }
 
+    /// Whether its name is that of a table which a module computes or adds, and does not multiply by.
+    pub fn is_named_as_buffer(&self) -> bool {
+        const WORDS: [&str; 9] =
+            ["bias", "mask", "tril", "cos", "sin", "freq", "freqs", "pe", "pos"];
+        let last = self.name.rsplit('.').next().unwrap_or_default();
+        last.split('_').any(|word| WORDS.contains(&word))
+    }
+
     /// Whether the content is trits and scales.
     pub fn is_ternary(&self) -> bool {
         matches!(self.data, Data::Ternary(_))

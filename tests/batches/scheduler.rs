@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use tritpack_runtime::{Batch, Device, Engine, Ranks, Sampler, Sampling, Score, Wanted};
-use tritpack_serve::{Event, Prompt, Request, Scheduler, Size};
+use tritpack_runtime::{Batch, Device, Ranks, Runner, Sampler, Sampling, Score, Wanted};
+use tritpack_runtime::{Event, Prompt, Request, Scheduler, Size};
 use tritpack_ternary::{Progress, views};
 
 use super::{load, open};
@@ -23,7 +23,7 @@ struct Told {
 
 /// A scheduler, and what it has told so far. No token stops a text.
 struct Bench {
-    engine: Engine,
+    runner: Runner,
     scheduler: Scheduler,
     requests: Vec<Request>,
     told: BTreeMap<usize, Told>,
@@ -33,11 +33,11 @@ struct Bench {
 }
 
 impl Bench {
-    fn new(engine: Engine, slots: usize) -> Self {
+    fn new(runner: Runner, slots: usize) -> Self {
         let size = Size::new(slots, CONTEXT);
         Self {
-            scheduler: Scheduler::new(&engine, size, &[], &Ranks::default()).unwrap(),
-            engine,
+            scheduler: Scheduler::new(&runner, size, &[], &Ranks::default()).unwrap(),
+            runner,
             requests: Vec::new(),
             told: BTreeMap::new(),
             reused: BTreeMap::new(),
@@ -51,12 +51,12 @@ impl Bench {
     }
 
     fn submit(&mut self, request: Request) {
-        self.scheduler.submit(&self.engine, self.requests.len() as u64, request.clone()).unwrap();
+        self.scheduler.submit(&self.runner, self.requests.len() as u64, request.clone()).unwrap();
         self.requests.push(request);
     }
 
     fn step(&mut self) {
-        for (choice, event) in self.scheduler.step(&mut self.engine, &Progress::default()).unwrap()
+        for (choice, event) in self.scheduler.step(&mut self.runner, &Progress::default()).unwrap()
         {
             let number = choice.request as usize;
             let told = self.told.entry(number).or_default();
@@ -93,8 +93,8 @@ impl Bench {
         let Prompt { tokens: prompt, max_tokens } = &request.prompts[0];
         let text = [&prompt[..], &self.told[&number].tokens].concat();
         let length = prompt.len() + max_tokens.saturating_sub(1);
-        let mut sequence = self.engine.sequence(length).unwrap();
-        let logits = self.engine.forward(Batch::of(&mut sequence, &text[..length], Wanted::All));
+        let mut sequence = self.runner.sequence(length).unwrap();
+        let logits = self.runner.forward(Batch::of(&mut sequence, &text[..length], Wanted::All));
         let logits = logits.unwrap();
         let rows: Vec<&[f32]> = logits.chunks(logits.len() / length).collect();
         let scores = |places: std::ops::Range<usize>, top_count: Option<usize>| {
@@ -212,7 +212,7 @@ fn many_endings_cost_their_context_about_once() {
             one_by_one.finish();
         }
         // The first snapshot that the second ending finds is 32 tokens before the first one's end.
-        let again = if one_by_one.engine.is_recurrent() { 32 - 11 } else { 0 };
+        let again = if one_by_one.runner.is_recurrent() { 32 - 11 } else { 0 };
         assert_eq!(one_by_one.computed(), 2 * (LEAST + again), "{model}");
     }
 }
@@ -281,21 +281,21 @@ fn a_job_is_overtaken_only_so_often_by_those_with_a_prefix_to_reuse() {
 #[test]
 fn a_text_that_the_model_cannot_compute_fails_alone() {
     // The first layer's values depend on the token alone. They grow until some overflow the cache.
-    let overflows = |engine: &mut Engine, token: u32| {
-        let mut sequence = engine.sequence(1).unwrap();
-        engine.likeliest(&mut sequence, &[token]).is_err()
+    let overflows = |runner: &mut Runner, token: u32| {
+        let mut sequence = runner.sequence(1).unwrap();
+        runner.likeliest(&mut sequence, &[token]).is_err()
     };
     let mut model = open("qwen2");
-    let (engine, bad, good) = loop {
+    let (runner, bad, good) = loop {
         let values = model.tensors.iter_mut().find(|t| t.name == "blk.0.attn_v.weight").unwrap();
         *values = views::multiply(values, 1.5);
-        let mut engine = load(&model, Device::Cpu);
-        let (bad, good): (Vec<u32>, Vec<u32>) = (0..60).partition(|&t| overflows(&mut engine, t));
+        let mut runner = load(&model, Device::Cpu);
+        let (bad, good): (Vec<u32>, Vec<u32>) = (0..60).partition(|&t| overflows(&mut runner, t));
         if !bad.is_empty() {
-            break (engine, bad, good);
+            break (runner, bad, good);
         }
     };
-    let mut bench = Bench::new(engine, 3);
+    let mut bench = Bench::new(runner, 3);
     // The biases keep it to tokens that are known to fit.
     let biases = good.iter().map(|&token| (token, 100.0)).collect();
     let sampling = Sampling { temperature: 1.0, biases, ..Sampling::default() };

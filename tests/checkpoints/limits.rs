@@ -1,25 +1,30 @@
-//! Input past a limit is refused before it is allocated, so within 1 GB of address space.
+//! Input past a limit is refused before it is allocated, so within 1 GB of address space. A lack
+//! of memory is a fault.
 #![cfg(target_os = "linux")]
 
-use std::fs::File;
+use std::collections::BTreeSet;
+use std::fs::{self, File};
 use std::process::Command;
 
 use serde_json::json;
 
 use super::{Checkpoint, FOLDER};
 use crate::formats::raw::{Raw, array};
-use crate::support::{Run, Sandbox, binary};
+use crate::support::{Run, Sandbox, binary, testdata};
 
-fn capped(sandbox: &Sandbox, arguments: [&str; 2]) -> Run {
+/// Runs the command under `limit`, which is arguments of `ulimit`.
+fn under_limit(sandbox: &Sandbox, limit: &str, arguments: &[&str]) -> Run {
     let mut capped = Command::new("sh");
-    capped.args(["-c", r#"ulimit -v 1048576 && exec "$@""#, "sh"]).arg(binary());
+    capped.args(["-c", &format!(r#"ulimit {limit} && exec "$@""#), "sh"]).arg(binary());
     capped.args(arguments).args(["--threads", "2"]).current_dir(sandbox.path(""));
     capped.output().unwrap().into()
 }
 
 #[track_caller]
 fn assert_past_limit(checkpoint: &Checkpoint, what: &str) {
-    capped(&checkpoint.0, ["convert", FOLDER]).refuses(what).says("above the limit");
+    under_limit(&checkpoint.0, "-v 1048576", &["convert", FOLDER])
+        .refuses(what)
+        .says("above the limit");
 }
 
 /// `header` as a safetensors file with `data` bytes of zeros, which take no room on disk.
@@ -101,19 +106,54 @@ fn too_many_tensors_are_counted_before_they_are_parsed() {
 }
 
 #[test]
-fn input_within_the_limits_that_does_not_fit_in_memory_is_refused() {
-    const CAUSE: &str = "MB of memory";
-    let json = format!(r#"{{"a": [{}0]}}"#, r#"{"":0},"#.repeat(2_000_000));
-    assert_past_limit(&with_header("catq", &json, 0), CAUSE);
-    for file in ["config.json", "tokenizer.json", "model.safetensors.index.json"] {
-        assert_past_limit(&Checkpoint::of("bitnet-master").write(file, &json), CAUSE);
-    }
+fn input_within_the_limits_that_does_not_fit_in_memory_is_a_fault() {
+    let lacks_memory = |sandbox: &Sandbox, arguments: &[&str]| {
+        let run = under_limit(sandbox, "-v 400000", &[arguments, &["--json"]].concat()).exits(3);
+        assert_eq!(run.json()["error"]["code"], "out_of_memory", "{run:?}");
+    };
+    let json = format!(r#"{{"a": [{}0]}}"#, r#"{"":0},"#.repeat(1_000_000));
+    lacks_memory(&Checkpoint::of("catq").write("config.json", json).0, &["convert", FOLDER]);
     let pickle = [&b"\x80\x02("[..], &b"N".repeat(12_000_000), b"l."].concat();
-    assert_past_limit(&Checkpoint::of("paretoq").write("pytorch_model.bin", pickle), CAUSE);
+    lacks_memory(
+        &Checkpoint::of("paretoq").write("pytorch_model.bin", pickle).0,
+        &["convert", FOLDER],
+    );
 
     let mut gguf = Raw::default();
     gguf.set("a", array(0, 8_000_000, &vec![0; 8_000_000]));
     let sandbox = Sandbox::new();
     gguf.write(sandbox.path("a.gguf"));
-    capped(&sandbox, ["pack", "a.gguf"]).refuses(CAUSE);
+    lacks_memory(&sandbox, &["pack", "a.gguf"]);
+}
+
+#[test]
+fn under_any_limit_on_memory_a_command_writes_its_whole_output_or_exits_with_3() {
+    let source = testdata("llama3");
+    for (arguments, file) in [
+        (["export", &source, "--as", "floats"], "out/model.safetensors"),
+        (["convert", &source, "--for", "ollama"], "out/Modelfile"),
+    ] {
+        let arguments = [&arguments[..], &["-o", "out"]].concat();
+        let unlimited = Sandbox::new();
+        unlimited.run(&arguments).exits(0);
+        let mut codes = BTreeSet::new();
+        // Below some limit the program is not even loaded.
+        let starts =
+            |limit: &String| under_limit(&unlimited, limit, &["--version"]).code == Some(0);
+        for limit in
+            (40..200).step_by(4).map(|megabytes| format!("-v {megabytes}000")).filter(starts)
+        {
+            let sandbox = Sandbox::new();
+            let run = under_limit(&sandbox, &limit, &arguments);
+            codes.insert(run.code);
+            let written = fs::read(sandbox.path(file)).ok();
+            if run.code == Some(0) {
+                assert!(written == fs::read(unlimited.path(file)).ok(), "{limit}");
+            } else {
+                run.exits(3);
+                assert_eq!(written, None, "{limit}");
+            }
+        }
+        assert_eq!(codes, [Some(0), Some(3)].into());
+    }
 }

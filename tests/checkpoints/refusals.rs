@@ -26,10 +26,11 @@ fn a_mistyped_path_is_not_looked_for_on_the_hub() {
 
 #[test]
 fn a_missing_file_is_named() {
-    let codes = ["weights", "config", "tokenizer", "weights", "tokenizer", "weights", "shard"];
-    for ((model, file), code) in FILES.into_iter().zip(codes) {
-        let name = if file.contains("index") { "index" } else { file };
-        Checkpoint::of(model).remove(file).is_refused(&format!("missing_{code}"), name);
+    // Complete shards need no index.
+    let needed = FILES.into_iter().filter(|(_, file)| !file.contains("index"));
+    let codes = ["weights", "config", "tokenizer", "weights", "tokenizer", "shard"];
+    for ((model, file), code) in needed.zip(codes) {
+        Checkpoint::of(model).remove(file).is_refused(&format!("missing_{code}"), file);
     }
 }
 

@@ -157,14 +157,12 @@ fn a_template_gets_no_start_token_that_only_the_model_s_config_names() {
 fn what_is_passed_over_or_broken_in_the_source_too_is_warned_of_by_name() {
     let tokenizer = |settings| Checkpoint::of("trilm").set("tokenizer_config.json", settings);
     let template = |text| Checkpoint::of("qwen2").write("chat_template.jinja", text);
-    let yarn = json!({ "type": "yarn", "factor": 4, "original_max_position_embeddings": 64 });
     let cases = [
         (tokenizer(json!({ "tokenizer_class": "Qwen2Tokenizer" })), "`Qwen2Tokenizer`"),
         (tokenizer(json!({ "tokenizer_class": "GPT2Tokenizer" })), "`GPT2Tokenizer`"),
         (Checkpoint::of("qwen2").write("added_tokens.json", r#"{"<a>": 509}"#), "505, not 509"),
         (template("{% for m in messages %}{{ m.conte"), "cannot be read"),
         (template(""), "is empty"),
-        (Checkpoint::of("qwen2").configure(json!({ "rope_scaling": yarn })), "`rope_theta`"),
     ];
     for (checkpoint, cause) in cases {
         checkpoint.convert(&[]).exits(0).says(cause);

@@ -32,10 +32,14 @@ impl User {
 #[test]
 fn a_cache_that_lacks_a_listed_file_is_refused_offline_and_completed_online() {
     let user = User::with_model("catq");
-    let more = [("generation_config.json", "{}"), ("additional_chat_templates/a.jinja", "a")];
+    let more = [
+        ("generation_config.json", "{}"),
+        ("README.md", "A model"),
+        ("additional_chat_templates/a.jinja", "a"),
+    ];
     user.hub.state().files.extend(more.map(|(file, content)| (file.into(), content.into())));
     user.convert(SOURCE, &[]).exits(0);
-    assert!(!user.convert(SOURCE, &OFFLINE).exits(0).stderr.contains(UNCONFIRMED));
+    user.convert(SOURCE, &OFFLINE).exits(0);
     let files: Vec<String> = user.hub.state().files.keys().cloned().collect();
     for file in files {
         let blob = user.cached("snapshots").join(COMMIT).join(&file).canonicalize().unwrap();
@@ -58,8 +62,9 @@ fn a_partial_cache_does_not_stand_in_for_a_hub_that_is_down() {
 #[test]
 fn without_a_listing_each_file_that_may_be_missing_is_named() {
     let user = User::with_cache_lacking("chat_template.jinja");
-    let run = user.convert(SOURCE, &OFFLINE).exits(0);
-    run.says(UNCONFIRMED).says("`chat_template.jinja`").says("`generation_config.json`");
+    let run = user.convert(SOURCE, &OFFLINE).refuses(UNCONFIRMED);
+    run.says("`chat_template.jinja`").says("`generation_config.json`").says(COMMIT);
+    user.convert(user.cached("snapshots").join(COMMIT).to_str().unwrap(), &OFFLINE).exits(0);
 
     let files = user.hub.state().files.keys().map(|file| (file.clone(), json!({}))).collect();
     let listing = json!({ "format_version": 1, "files": serde_json::Value::Object(files) });
@@ -73,7 +78,7 @@ fn a_file_that_is_known_not_to_exist_is_not_missed() {
     for file in ["added_tokens.json", "generation_config.json", "special_tokens_map.json"] {
         user.write_cached(&format!(".no_exist/{COMMIT}/{file}"), "");
     }
-    assert!(!user.convert(SOURCE, &OFFLINE).exits(0).stderr.contains(UNCONFIRMED));
+    user.convert(SOURCE, &OFFLINE).exits(0);
 }
 
 #[test]

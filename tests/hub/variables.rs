@@ -49,6 +49,21 @@ fn the_token_is_found_and_cleaned() {
 }
 
 #[test]
+fn a_profile_gives_its_own_token_or_none() {
+    let stored =
+        "[oauth-Work]\nhf_token = right\nexpires_at = 1\n\n[oauth-home]\nhf_token = wrong\n";
+    for (profile, other_token, code) in
+        [("Work", "wrong", 0), ("home", "right", 2), ("gone", "right", 2)]
+    {
+        let user = User::with_model("catq");
+        user.hub.state().token = Some("right");
+        fs::create_dir(user.sandbox.path("home")).unwrap();
+        fs::write(user.sandbox.path("home/stored_tokens"), stored).unwrap();
+        user.convert(SOURCE, &[("HF_PROFILE", profile), ("HF_TOKEN", other_token)]).exits(code);
+    }
+}
+
+#[test]
 fn zero_turns_a_switch_off_and_leaves_a_timeout_at_its_default() {
     let user = User::with_model("catq");
     user.convert(SOURCE, &[("TRANSFORMERS_OFFLINE", "true")]).refuses("not in the cache");

@@ -13,7 +13,7 @@ pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
 
 /// Turns a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A request that takes minutes, in 1,024 choices of 250 tokens that no stop token can end.
 pub fn endless() -> Value {
@@ -66,7 +66,7 @@ impl Server {
     /// Opens a connection, and sends these bytes.
     pub fn send(&self, bytes: &[u8]) -> TcpStream {
         let mut stream = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         stream.write_all(bytes).unwrap();
         stream
     }
@@ -108,7 +108,7 @@ impl Server {
             if reply.status == status {
                 return reply;
             }
-            assert!(start.elapsed() < PATIENCE, "{reply:?}");
+            assert!(start.elapsed() < TIMEOUT, "{reply:?}");
             std::thread::sleep(Duration::from_millis(20));
         }
     }

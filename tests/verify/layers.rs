@@ -1,6 +1,6 @@
 //! The `layers` check finds a fault that is planted in one layer of a deep model, and no other.
 
-use tritpack_runtime::{Device, Engine, Ranks};
+use tritpack_runtime::{Device, Ranks, Runner};
 use tritpack_ternary::TensorId;
 use tritpack_ternary::{
     Activations, Attention, FeedForward, HeadOrder, Mixer, Model, Nonlinearity, Pairing, Progress,
@@ -43,16 +43,16 @@ pub fn deep(name: &str) -> Model {
     model
 }
 
-pub fn load(model: &Model, device: Device) -> Engine {
-    Engine::load(model, &settings(device), &Progress::default()).unwrap()
+pub fn load(model: &Model, device: Device) -> Runner {
+    Runner::load(model, &settings(device), &Progress::default()).unwrap()
 }
 
 /// What the check says of an engine that was given `loaded` when it should compute `model`.
 pub fn failures(loaded: &Model, model: &Model, device: Device) -> Vec<String> {
     let progress = Progress::default();
-    let mut engine = load(loaded, device);
+    let mut runner = load(loaded, device);
     let tokens: Vec<u32> = (0..48).map(|position| position * 37 % 500).collect();
-    let trace = Trace::record(&mut engine, &tokens).unwrap();
+    let trace = Trace::record(&mut runner, &tokens).unwrap();
     let agreement = trace.check(model, &Ranks::default(), &progress).unwrap();
     agreement.failures
 }
@@ -119,7 +119,6 @@ type Fault = (&'static str, fn(&mut Model), &'static str);
 const FAULTS: &[Fault] = &[
     ("llama3", |m| attention(m).rope.base *= 1.5, "layer 17, attention:"),
     ("bitnet", |m| attention(m).rope.base = 1e4, "layer 17, attention:"),
-    ("qwen2", |m| attention(m).rope.pairing = Pairing::Adjacent, "layer 17, attention:"),
     ("mistral", |m| attention(m).window = None, "layer 17, attention:"),
     ("mistral", |m| attention(m).window = Some(13), "layer 17, attention:"),
     // Only the last token, which is taken alone, is far enough along to notice this window.
@@ -168,6 +167,11 @@ fn assert_each_fault_is_found(device: Device) {
         }
     }
     assert_eq!(missed, []);
+    // Loading moves the rows of queries and keys to suit rope's pairing.
+    let model = deep("qwen2");
+    let mut faulty = model.clone();
+    attention(&mut faulty).rope.pairing = Pairing::Adjacent;
+    assert!(failures(&faulty, &model, device)[0].starts_with("layer 17, the query, key"));
     // The signs serve every layer, and only the delta-nets' outputs have rows of this length.
     let model = deep("bonsai2");
     let mut faulty = model.clone();
@@ -193,7 +197,7 @@ pub fn with_outliers(mut model: Model) -> Model {
 
 /// Makes every router score its experts alike, but for the last bits.
 fn with_near_ties(mut model: Model) -> Model {
-    let width = model.architecture().unwrap().width;
+    let width = model.architecture().unwrap().settings.width;
     for layer in 0..DEPTH {
         edit_floats(&mut model, &format!("blk.{layer}.ffn_gate_inp.weight"), |values| {
             let (first, others) = values.split_at_mut(width);

@@ -34,7 +34,8 @@ fn other_activations_pass_only_in_files_that_could_not_record_them() {
     raw.set("tritpack.version", text("0.1.0"));
     raw.write(sandbox.path("m.gguf"));
     let later_keys = [&KEY_RECORD[..], &["general.size_label"]].concat();
-    let report = verify_without(&sandbox, &source, &later_keys, &[]).exits(0).json();
+    let report = verify_without(&sandbox, &source, &later_keys, &[]).json();
+    assert_eq!(check(&report, "hyperparameters")["status"], "passed");
     assert!(check(&report, "hyperparameters")["notes"].to_string().contains("activation scale"));
 }
 

@@ -1,7 +1,7 @@
 //! The `layers` check finds faults that show only far into a text, in one size of pass, or in a
 //! sequence that is used again.
 
-use tritpack_runtime::{Device, Engine, Output, Ranks, Record, Sequence};
+use tritpack_runtime::{Device, Output, Ranks, Record, Runner, Sequence};
 use tritpack_ternary::{Attention, Mixer, Model, Pairing, Progress, Result, RopeScaling};
 use tritpack_verify::layers::{Agreement, Excerpt, Trace, Traced};
 
@@ -9,14 +9,14 @@ use super::layers::{attention_in, deep, load};
 use crate::batches::open;
 use crate::support::Sandbox;
 
-pub fn check_excerpt(excerpt: &Excerpt, engine: &mut impl Traced) -> Agreement {
-    excerpt.check(engine, &Ranks::default(), &Progress::default()).unwrap()
+pub fn check_excerpt(excerpt: &Excerpt, runner: &mut impl Traced) -> Agreement {
+    excerpt.check(runner, &Ranks::default(), &Progress::default()).unwrap()
 }
 
 /// A stand-in with a real model's context.
 fn long(name: &str) -> Model {
     let mut model = open(name).in_gguf_order();
-    model.architecture.as_mut().unwrap().context = 1 << 17;
+    model.architecture.as_mut().unwrap().settings.context = 1 << 17;
     model
 }
 
@@ -45,10 +45,10 @@ fn position_of(agreement: &Agreement, step: &str) -> usize {
 }
 
 /// An engine whose records of a pass are edited, given its first position and its number of tokens.
-struct Edited<F>(Engine, F);
+struct Edited<F>(Runner, F);
 
 impl<F: Fn(usize, usize, &mut [Record])> Traced for Edited<F> {
-    fn engine(&mut self) -> &mut Engine {
+    fn runner(&mut self) -> &mut Runner {
         &mut self.0
     }
 
@@ -98,7 +98,7 @@ fn assert_windows_are_checked(device: Device) {
     for window in [12, 512, 4096] {
         // Layer 0 has no window here, so the fault must be named by another number.
         let mut model = deep("mistral");
-        model.architecture.as_mut().unwrap().context = 1 << 15;
+        model.architecture.as_mut().unwrap().settings.context = 1 << 15;
         let mut model = with_attention(model, |attention| attention.window = None);
         attention_in(&mut model, 17).window = Some(window);
         let excerpt = Excerpt::of(&model).unwrap();
@@ -172,17 +172,17 @@ fn a_fault_in_one_size_of_pass_is_found() {
                 *records.last_mut().unwrap().values.last_mut().unwrap() += 1.0;
             }
         };
-        let mut engine = Edited(load(&excerpt.model, Device::Cpu), spoil);
-        position_of(&check_excerpt(&excerpt, &mut engine), "the head");
+        let mut runner = Edited(load(&excerpt.model, Device::Cpu), spoil);
+        position_of(&check_excerpt(&excerpt, &mut runner), "the head");
     }
 }
 
 /// An engine that goes on from the earlier text. In a model without attention, positions mean
 /// nothing, so its only fault is that it keeps the delta-nets' state.
-struct NeverCleared(Engine, Option<Sequence>);
+struct NeverCleared(Runner, Option<Sequence>);
 
 impl Traced for NeverCleared {
-    fn engine(&mut self) -> &mut Engine {
+    fn runner(&mut self) -> &mut Runner {
         &mut self.0
     }
 

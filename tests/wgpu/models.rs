@@ -1,7 +1,7 @@
 //! Whole models on an adapter, against transformers, the reference decoder and the CPU.
 
 use tritpack::Layout;
-use tritpack_runtime::{Batch, Device, Engine, Settings, Wanted};
+use tritpack_runtime::{Batch, Device, Runner, Settings, Wanted};
 use tritpack_ternary::{Model, Progress};
 use tritpack_verify::layers::Trace;
 
@@ -10,8 +10,8 @@ use crate::batches::{self, FAMILIES, open, settings};
 use crate::support::{MODELS, Run, Sandbox, mean_kl, read_logits, testdata};
 use crate::verify::layers::{failures, with_outliers};
 
-fn load(model: &Model, settings: &Settings) -> Engine {
-    Engine::load(model, settings, &Progress::default()).unwrap()
+fn load(model: &Model, settings: &Settings) -> Runner {
+    Runner::load(model, settings, &Progress::default()).unwrap()
 }
 
 #[test]
@@ -46,12 +46,12 @@ fn a_residual_stream_may_pass_the_range_of_f16() {
     let mut model = open("bonsai");
     model.architecture.as_mut().unwrap().multipliers.residual = 1e6;
     let settings = Settings { layout: Some(Layout::Bitcos), ..settings(Device::Wgpu) };
-    let mut engine = load(&model, &settings);
+    let mut runner = load(&model, &settings);
     let tokens: Vec<u32> = (0..20).collect();
-    let mut sequence = engine.sequence(tokens.len()).unwrap();
-    let records = engine.trace(&mut sequence, &tokens).unwrap();
+    let mut sequence = runner.sequence(tokens.len()).unwrap();
+    let records = runner.trace(&mut sequence, &tokens).unwrap();
     assert!(records.iter().flat_map(|record| &record.values).any(|value| value.abs() > 1e5));
-    let trace = Trace::record(&mut engine, &tokens).unwrap();
+    let trace = Trace::record(&mut runner, &tokens).unwrap();
     let agreement = trace.check(&model, &settings.ranks, &Progress::default()).unwrap();
     assert_eq!(agreement.failures, [""; 0]);
 }
@@ -70,16 +70,16 @@ fn sequences_share_a_batch() {
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn the_likeliest_tokens_are_those_of_the_logits() {
-    let mut engine = load(&open("bonsai"), &settings(Device::Wgpu));
-    let vocabulary = engine.architecture().vocabulary;
+    let mut runner = load(&open("bonsai"), &settings(Device::Wgpu));
+    let vocabulary = runner.architecture().vocabulary;
     let tokens: Vec<u32> = (0..30).map(|position| position * 37 % 500).collect();
-    let mut sequence = engine.sequence(tokens.len()).unwrap();
-    let logits = engine.forward(Batch::of(&mut sequence, &tokens, Wanted::All)).unwrap();
+    let mut sequence = runner.sequence(tokens.len()).unwrap();
+    let logits = runner.forward(Batch::of(&mut sequence, &tokens, Wanted::All)).unwrap();
     let best = logits.chunks(vocabulary).map(|row| tritpack_runtime::likeliest(row) as u32);
     let best: Vec<u32> = best.collect();
-    engine.restart(&mut sequence, tokens.len()).unwrap();
+    runner.restart(&mut sequence, tokens.len()).unwrap();
     let batch = Batch::of(&mut sequence, &tokens, Wanted::All);
-    assert_eq!(engine.likeliest_each(batch).unwrap(), best);
+    assert_eq!(runner.likeliest_each(batch).unwrap(), best);
 }
 
 #[test]
@@ -100,10 +100,10 @@ fn activations_that_pass_the_range_of_f32_are_refused() {
     for name in ["bitnet", "bonsai", "falcon-e-master"] {
         let mut model = open(name);
         model.architecture.as_mut().unwrap().multipliers.residual = f32::MAX;
-        let mut engine = load(&model, &settings(Device::Wgpu));
+        let mut runner = load(&model, &settings(Device::Wgpu));
         for tokens in [&[7][..], &[7, 8, 9]] {
-            let mut sequence = engine.sequence(3).unwrap();
-            let error = engine.likeliest(&mut sequence, tokens).unwrap_err();
+            let mut sequence = runner.sequence(3).unwrap();
+            let error = runner.likeliest(&mut sequence, tokens).unwrap_err();
             assert_eq!(error.code(), "non_finite", "{name}");
         }
     }

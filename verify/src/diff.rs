@@ -227,10 +227,12 @@ impl Difference {
 
 /// The windows of `text`, provided that both models have the same tokens for it.
 fn shared_tokens(a: &Model, b: &Model, text: &str) -> Result<Vec<Vec<u32>>> {
-    let context = a.architecture()?.context.min(b.architecture()?.context);
+    let context = a.architecture()?.settings.context.min(b.architecture()?.settings.context);
     let tokenize = |model| text::tokenize(Some(text), &Tokenizer::new(model)?, context);
     let windows = tokenize(a)?;
-    if a.architecture()?.vocabulary != b.architecture()?.vocabulary || windows != tokenize(b)? {
+    if a.architecture()?.settings.vocabulary != b.architecture()?.settings.vocabulary
+        || windows != tokenize(b)?
+    {
         let message =
             "the two models have different tokens, so their predictions cannot be compared";
         return Err(Error::usage(message, "leave out --text"));

@@ -18,11 +18,15 @@ mod diff;
 mod reference;
 mod report;
 mod request;
+mod rules;
 mod text;
 mod verifier;
+mod weight_order;
 
 pub use compare::Setting;
 pub use diff::{Difference, Flips, OtherTensor, TernaryTensor, diff, differing_settings};
 pub use report::{Check, Loss, Status, Verification};
-pub use request::{Gates, Request, SavedLogits, Source};
+pub use request::{Gates, Request, Rounded, SavedLogits, Source};
+pub use rules::RuleTrials;
 pub use verifier::verify;
+pub use weight_order::check_weight_order;

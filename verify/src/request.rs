@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use tritpack_packer::Gguf;
 use tritpack_runtime::Settings;
-use tritpack_ternary::absmean::Absmean;
-use tritpack_ternary::{Change, Error, Model, Result};
+use tritpack_ternary::{Change, Error, Model, Result, Rule};
 
+use crate::RuleTrials;
 use crate::reference::Rows;
 
 /// The limits that a user puts on what is otherwise only reported.
@@ -69,12 +69,22 @@ pub struct Request<'a> {
 pub struct Source {
     /// The source as it is.
     pub(crate) original: Model,
-    /// The source under `--absmean`, if the file was made with that.
-    pub(crate) quantized: Option<Model>,
+    /// What became of it, if the file was made by rounding master weights.
+    pub(crate) rounded: Option<Rounded>,
     /// The reference decoder's last result on a text of one window.
     pub(crate) known: Option<Known>,
     /// Whether another file will follow, for which that result is worth its memory.
     pub has_more_files: bool,
+}
+
+/// A source's master weights under a rule.
+pub struct Rounded {
+    /// The rule.
+    pub rule: Rule,
+    /// The source, opened with it.
+    pub model: Model,
+    /// How it compares with the other rules, if the source can be run.
+    pub trials: Option<RuleTrials>,
 }
 
 /// The logits of a source under some changes.
@@ -85,16 +95,21 @@ pub(crate) struct Known {
 }
 
 impl Source {
-    /// `quantized` is `original` opened again with [`Self::absmean_between`]'s rule.
-    pub fn new(original: Model, quantized: Option<Model>) -> Self {
-        Self { original, quantized, known: None, has_more_files: false }
+    /// `rounded` has [`Self::rule_between`]'s rule.
+    pub fn new(original: Model, rounded: Option<Rounded>) -> Self {
+        Self { original, rounded, known: None, has_more_files: false }
+    }
+
+    /// The source as a file is to store it, before any later change.
+    pub(crate) fn ternary(&self) -> &Model {
+        self.rounded.as_ref().map_or(&self.original, |rounded| &rounded.model)
     }
 
     /// The rule by which `file` says that it was made ternary from `original`, if it says so.
-    pub fn absmean_between(file: &Gguf, original: &Model) -> Option<Absmean> {
+    pub fn rule_between(file: &Gguf, original: &Model) -> Option<Rule> {
         let changes = file.provenance().ok()?.requests_since(&original.provenance);
         changes.into_iter().find_map(|change| match change {
-            Change::Absmean(rule) => Some(rule),
+            Change::Rounded(rule) => Some(rule),
             _ => None,
         })
     }

@@ -11,6 +11,22 @@ pub(crate) const BUILT_IN: &str = "In the beginning God created the heaven and t
     liberty.\nIt is a truth universally acknowledged, that a single man in possession of a good \
     fortune must be in want of a wife.";
 
+/// More of the same three, since two rules may be close.
+const MORE: &str = "However little known the feelings or views of such a man may be on his first \
+    entering a neighbourhood, this truth is so well fixed in the minds of the surrounding families, \
+    that he is considered the rightful property of some one or other of their daughters.\nAnd God \
+    said, Let there be light: and there was light. And God saw the light, that it was good: and God \
+    divided the light from the darkness. And God called the light Day, and the darkness he called \
+    Night. And the evening and the morning were the first day.\nNow we are engaged in a great civil \
+    war, testing whether that nation, or any nation so conceived and so dedicated, can long endure. \
+    We are met on a great battle-field of that war. We have come to dedicate a portion of that \
+    field, as a final resting place for those who here gave their lives that that nation might \
+    live. It is altogether fitting and proper that we should do this.\nThe Lord is my shepherd; I \
+    shall not want. He maketh me to lie down in green pastures: he leadeth me beside the still \
+    waters. He restoreth my soul: he leadeth me in the paths of righteousness for his name's sake.";
+
+/// The most windows on which each rule is tried.
+const TRIAL_WINDOWS: usize = 3;
 /// Room for the built-in text in any real vocabulary. A tiny one gets less of it, not a longer run.
 const BUILT_IN_TOKENS: usize = 128;
 /// The most tokens that are decoded together. Their logits take 131 MB with Llama 3's vocabulary.
@@ -30,6 +46,18 @@ pub(crate) fn tokenize(
     Ok(windows(&tokens, tokenizer.bos(), context.min(WINDOW)))
 }
 
+/// The windows on which rules are tried.
+pub(crate) fn for_trials(
+    text: Option<&str>,
+    tokenizer: &Tokenizer,
+    context: usize,
+) -> Result<Vec<Vec<u32>>> {
+    let built_in = format!("{BUILT_IN}\n{MORE}");
+    let mut windows = tokenize(Some(text.unwrap_or(&built_in)), tokenizer, context)?;
+    windows.truncate(TRIAL_WINDOWS);
+    Ok(windows)
+}
+
 /// The tokens that the model is asked to continue.
 pub(crate) fn prompt(tokenizer: &Tokenizer, context: usize) -> Result<Vec<u32>> {
     let mut tokens = tokenizer.encode("In the beginning")?;
@@ -40,6 +68,8 @@ pub(crate) fn prompt(tokenizer: &Tokenizer, context: usize) -> Result<Vec<u32>> 
 /// Tokens from all over the vocabulary, for a model whose tokenizer is not understood.
 pub(crate) fn arbitrary(architecture: &Architecture) -> Vec<u32> {
     const PRIME_STRIDE: usize = 7919;
-    let count = BUILT_IN_TOKENS.min(architecture.context);
-    (1..=count).map(|place| (place * PRIME_STRIDE % architecture.vocabulary) as u32).collect()
+    let count = BUILT_IN_TOKENS.min(architecture.settings.context);
+    (1..=count)
+        .map(|place| (place * PRIME_STRIDE % architecture.settings.vocabulary) as u32)
+        .collect()
 }

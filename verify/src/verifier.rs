@@ -10,7 +10,7 @@ use crate::checks::noise::Noise;
 use crate::checks::weights::{damage, is_damage};
 use crate::checks::{decoding, framework, logits, records, settings, weights};
 use crate::report::{Check, Status, Verification};
-use crate::request::{Request, Source};
+use crate::request::{Request, Rounded, Source};
 use crate::text;
 
 /// Verifies `file`, alone or against its `source`. A file that is wrong gives a report that says
@@ -28,7 +28,7 @@ pub fn verify(
         verifier.report.warnings.extend_from_slice(&source.original.warnings);
     }
     let obstacle = verifier.run(file, source)?;
-    Ok(verifier.finish(has_source, obstacle))
+    Ok(verifier.finish(has_source, file.is_weights_only(), obstacle))
 }
 
 struct Verifier<'a> {
@@ -77,10 +77,17 @@ impl Verifier<'_> {
         );
         let reading = reading?;
         self.record(reading.structure);
+        if file.is_weights_only() {
+            self.report.checks.extend(reading.weights);
+            return Ok(Some("the file has weights alone".to_owned()));
+        }
         self.record(settings::tokenizer(&tokenizer));
         if let Some(source) = &source {
-            let source = source.quantized.as_ref().unwrap_or(&source.original);
-            match settings::against(&model, source, self.request.text.unwrap_or(text::BUILT_IN)) {
+            match settings::against(
+                &model,
+                source.ternary(),
+                self.request.text.unwrap_or(text::BUILT_IN),
+            ) {
                 Ok(checks) => self.report.checks.extend(checks),
                 // Rope's divisors are a tensor, and may be the one that cannot be read.
                 Err(_) if !reading.is_readable => {}
@@ -92,6 +99,11 @@ impl Verifier<'_> {
             return Ok(Some("a tensor cannot be read".to_owned()));
         }
 
+        if let Some(Rounded { rule, trials: Some(trials), .. }) =
+            source.as_ref().and_then(|own| own.rounded.as_ref())
+        {
+            self.report.checks.extend(trials.check(*rule));
+        }
         if let Err(error) = model.check_decodable() {
             return self.not_decoded(error).map(Some);
         }
@@ -150,7 +162,7 @@ impl Verifier<'_> {
     ) -> Result<Obstacle> {
         let Self { request, ranks, progress, .. } = *self;
         let architecture = model.architecture()?;
-        let context = architecture.context;
+        let context = architecture.settings.context;
         let windows = match &tokenizer {
             Some(tokenizer) => text::tokenize(request.text, tokenizer, context)?,
             None => vec![text::arbitrary(architecture)],
@@ -163,13 +175,13 @@ impl Verifier<'_> {
         let mut sample = None;
         if let Some(prompt) = &prompt {
             let stops = &model.vocabulary()?.stops;
-            let (check, tokens) = decoding::sample(&mut decoder, prompt, stops, progress)?;
+            let (check, tokens) = decoding::sample(&mut decoder, prompt, stops, ranks, progress)?;
             self.record(check);
             sample = Some(tokens);
         }
         // `layers` is made last, and listed before the measures because it can name their cause.
         let place_of_layers = self.report.checks.len();
-        let noise = Noise { model, rounding: decoder.engine().rounding().clone(), ranks, progress };
+        let noise = Noise { model, rounding: decoder.runner().rounding().clone(), ranks, progress };
         self.measure(&mut decoder, source, &noise, &windows, prompt.is_some())?;
         if let Some(saved) = request.saved {
             self.record(framework::check(&mut decoder, &noise, saved, request.gates.max_kl)?);
@@ -198,10 +210,13 @@ impl Verifier<'_> {
         is_text: bool,
     ) -> Result<()> {
         let Self { request, ranks, progress, .. } = *self;
-        let vocabulary = decoder.architecture().vocabulary;
+        let vocabulary = decoder.architecture().settings.vocabulary;
         let is_comparable = |changed: &Changed| {
             changed.model.check_decodable().is_ok()
-                && changed.model.architecture().is_ok_and(|source| source.vocabulary == vocabulary)
+                && changed
+                    .model
+                    .architecture()
+                    .is_ok_and(|source| source.settings.vocabulary == vocabulary)
         };
         let source = source.filter(|(_, changed)| is_comparable(changed));
         let changed = source.as_ref().map(|&(_, changed)| changed);
@@ -233,7 +248,7 @@ impl Verifier<'_> {
 
     /// Adds the checks that could not be made, and gives the verdict. One that the user asked for
     /// by an option fails, since its limit would otherwise pass any file.
-    fn finish(self, has_source: bool, obstacle: Obstacle) -> Verification {
+    fn finish(self, has_source: bool, is_weights_only: bool, obstacle: Obstacle) -> Verification {
         let Self { request, mut report, .. } = self;
         let gates = request.gates;
         let is_missing = |name: &&str| report.checks.iter().all(|check| check.name != *name);
@@ -255,6 +270,7 @@ impl Verifier<'_> {
         let of_source = ["hyperparameters", "vocabulary", "template", "weights", "logits"];
         let usual = ["tokenizer", "decode", "layers"].into_iter();
         let usual = usual.chain(of_source.into_iter().filter(|_| has_source));
+        let usual = usual.filter(|&name| !is_weights_only || name == "weights");
         let skipped = usual.filter(|name| !asked_for.contains(name)).filter(is_missing);
         let skipped = skipped.map(|name| Check::skipped(name, reason(name)));
         let failed = asked_for.iter().copied().filter(is_missing);

@@ -36,7 +36,7 @@ fn vocabulary(count: usize) -> Vocabulary {
 /// Writes random weights in the shapes of a published model, in Q2_0, and returns the file's size.
 pub fn write_gguf(published: Published, path: &Path, progress: &Progress) -> Result<u64> {
     let mut model = model(published)?;
-    model.vocabulary = Ok(Arc::new(vocabulary(model.architecture()?.vocabulary)));
+    model.vocabulary = Ok(Arc::new(vocabulary(model.architecture()?.settings.vocabulary)));
     let surveys = tritpack_packer::survey(&model, progress).into_iter().map(Option::transpose);
     let surveys = surveys.collect::<Result<Vec<_>>>()?;
     let plan = Plan::new(&model, &surveys, Format::Q2_0, &PlanOptions::default(), progress)?;

@@ -1,47 +1,38 @@
-//! `pytorch_model.bin`: a zip archive of a pickle and the storages that its tensors view.
+//! What `torch.save` writes: a zip archive of a pickle and the storages that its tensors view.
 //!
 //! The pickle is parsed, never run. The parser hands out only whole tensors, where we want bands of
 //! rows. So each tensor is read once, to find the member of the archive that has the same bytes,
 //! and is read from there afterwards. The rare one that is only a view of a storage is copied to a
 //! temporary file. Either way, one tensor at a time is in memory.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader, Write};
 use std::path::Path;
 
-use pytorch_reader::{DType, MAX_PICKLE_SIZE, PickleValue, PytorchReader, Tensor};
+use pytorch_reader::{DType, PickleValue, PytorchReader, Tensor};
 use tritpack_ternary::{
     Code, Encoding, Error, Extent, InputFile, Progress, ReadAt, Result, Shape, limits,
 };
 
-use super::{Element, Stored, pickle_size};
+use super::trainer_state::Entry;
+use super::{Contents, Element, Stored};
 
 /// How many times its file's size the tensors may add up to. Tied tensors count twice.
 const MAX_EXPANSION: u64 = 8;
 
-pub(super) fn read(
-    path: &Path,
-    file: &Extent,
-    progress: &Progress,
-) -> Result<Vec<(String, Stored)>> {
-    check_memory(path, file)?;
-    let tensors = parse(path)?;
+pub(super) fn read(path: &Path, file: &Extent, progress: &Progress) -> Result<Contents> {
+    let (tensors, left_out) = parse(path)?;
     let total = tensors.iter().fold(0_u64, |sum, t| sum.saturating_add(t.byte_len() as u64));
     if total / MAX_EXPANSION > file.size() {
         return Err(invalid(format!("its {} bytes claim to hold {total}", file.size())));
     }
     progress.begin("reading the PyTorch file", total);
     let members = members(path, file);
-    let sizes: HashSet<u64> = members.keys().map(|&(size, _)| size).collect();
     let mut copies = Copies::default();
     let mut places = Vec::new();
     for tensor in &tensors {
-        // Without a member of its size, a tensor is gathered from a second buffer.
-        let size = tensor.byte_len() as u64;
-        let needed = if sizes.contains(&size) || members.is_empty() { size } else { 2 * size };
-        limits::check_memory(needed).map_err(|e| e.in_tensor(&tensor.name))?;
         let bytes = tensor.read().map_err(invalid)?;
         places.push(match members.get(&(bytes.len() as u64, crc32fast::hash(&bytes))) {
             Some(member) if holds(member, &bytes)? => Place::Member(member.clone()),
@@ -59,7 +50,7 @@ pub(super) fn read(
         let element = element(tensor.dtype());
         Ok((tensor.name, Stored { element, shape, bytes }))
     });
-    stored.collect()
+    Ok(Contents { tensors: stored.collect::<Result<_>>()?, left_out, saved_by_mlx: false })
 }
 
 enum Place {
@@ -71,40 +62,56 @@ fn invalid(cause: impl Display) -> Error {
     Error::damaged(Code::InvalidPickle, format!("not a readable PyTorch checkpoint: {cause}"))
 }
 
-/// Refuses a file whose directory or pickles the process has no memory for.
-fn check_memory(path: &Path, file: &Extent) -> Result<()> {
-    limits::check_memory(pickle_size::of_directory(file)?)?;
-    let open = || File::open(path).map(BufReader::new).map_err(|e| Error::io("read", path, &e));
-    let Ok(mut archive) = zip::ZipArchive::new(open()?) else {
-        return limits::check_memory(pickle_size::of_pickles(&mut open()?));
-    };
-    (0..archive.len()).try_for_each(|index| match archive.by_index(index) {
-        Ok(member) if member.name_raw().ends_with(b"data.pkl") => {
-            let mut pickle = BufReader::new(member.take(MAX_PICKLE_SIZE));
-            limits::check_memory(pickle_size::of_pickles(&mut pickle))
-        }
-        // The parser reports a member that cannot be read, if it needs it.
-        _ => Ok(()),
-    })
-}
-
-/// The tensors by name, provided that the file holds nothing else.
-fn parse(path: &Path) -> Result<Vec<Tensor>> {
+/// The model's tensors under its own names, and the trainer's entries that are left out.
+fn parse(path: &Path) -> Result<(Vec<Tensor>, Vec<String>)> {
     let tensors = PytorchReader::new(path).map_err(invalid)?.into_tensors();
     limits::TENSORS.check(tensors.len() as u64)?;
+    let root = PytorchReader::read_pickle_data(path, None).map_err(invalid)?;
+    let mut objects = Vec::new();
+    let selection = outline(&root, "", &tensors, &mut objects).select()?;
+
+    let own = tensors.into_values().filter_map(|mut tensor| {
+        tensor.name = selection.own_name(&tensor.name)?.to_owned();
+        Some(tensor)
+    });
+    let mut own: Vec<Tensor> = own.collect();
+    own.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     // The parser skips an entry that only running code could build, and does not say so.
-    if let PickleValue::Dict(entries) =
-        PytorchReader::read_pickle_data(path, None).map_err(invalid)?
-        && let Some(name) = entries.keys().filter(|name| !tensors.contains_key(*name)).min()
-    {
+    if let Some(name) = objects.iter().filter_map(|name| selection.own_name(name)).min() {
         let message =
-            format!("the entry `{name}` is not a plain tensor, and pickles are never run");
+            format!("the entry `{name:.100}` is not a plain tensor, and pickles are never run");
         let hint = "save the model's state dict alone, best as safetensors";
         return Err(Error::refused(Code::InvalidPickle, message, hint));
     }
-    let mut tensors: Vec<Tensor> = tensors.into_values().collect();
-    tensors.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-    Ok(tensors)
+    Ok((own, selection.left_out))
+}
+
+/// The structure of `value`, which is called `name`. Adds to `objects` the names of the entries that
+/// are neither `tensors` nor plain data.
+fn outline<'a>(
+    value: &'a PickleValue,
+    name: &str,
+    tensors: &HashMap<String, Tensor>,
+    objects: &mut Vec<String>,
+) -> Entry<'a> {
+    let mut child = |key: &dyn Display, value| {
+        let name = if name.is_empty() { key.to_string() } else { format!("{name}.{key}") };
+        outline(value, &name, tensors, objects)
+    };
+    match (value, tensors.get(name)) {
+        (PickleValue::Dict(entries), _) => Entry::dictionary(
+            entries.iter().map(|(key, value)| (key.as_str(), child(key, value))).collect(),
+        ),
+        (PickleValue::List(items), _) => {
+            Entry::list(items.iter().enumerate().map(|(index, item)| child(&index, item)))
+        }
+        (_, Some(tensor)) => Entry::tensor(tensor.shape().len()),
+        (PickleValue::Unsupported(_), None) => {
+            objects.push(name.to_owned());
+            Entry::default()
+        }
+        _ => Entry::default(),
+    }
 }
 
 fn element(dtype: DType) -> Element {

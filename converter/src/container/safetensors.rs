@@ -4,21 +4,23 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use tritpack_ternary::{Code, Encoding, Error, Extent, ReadAt, Result, Shape, limits};
 
-use super::{Element, Stored};
+use super::trainer_state::is_trainer_state;
+use super::{Contents, Element, Stored};
 use crate::json::Census;
 
-pub(super) fn read(file: &Extent) -> Result<Vec<(String, Stored)>> {
+/// The one key of a header that is no tensor.
+const NOTES: &[u8] = b"\"__metadata__\"";
+
+pub(super) fn read(file: &Extent) -> Result<Contents> {
     let mut length = [0; 8];
     file.slice(0, 8)?.read_at(0, &mut length)?;
     let length = u64::from_le_bytes(length);
     let size = limits::HEADER_BYTES.check(length)?;
-    limits::check_memory(length)?;
     let mut header = vec![0; size];
     file.slice(8, length)?.read_at(0, &mut header)?;
     let census = Census::of(&header)?;
-    // One key may be that of the metadata. The exact number is checked once the header is parsed.
-    limits::TENSORS.check(census.outer_keys.saturating_sub(1))?;
-    census.check_memory()?;
+    let has_notes = header.windows(NOTES.len()).any(|text| text == NOTES);
+    limits::TENSORS.check(census.outer_keys.saturating_sub(has_notes.into()))?;
     // This checks that each tensor has the size of its shape, and starts where the last one ended.
     let metadata: Metadata = serde_json::from_slice(&header).map_err(|cause| {
         Error::damaged(Code::InvalidSafetensors, format!("invalid safetensors header: {cause}"))
@@ -30,11 +32,19 @@ pub(super) fn read(file: &Extent) -> Result<Vec<(String, Stored)>> {
     }
     let mut tensors: Vec<_> = metadata.tensors().into_iter().collect();
     tensors.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    // A moving average alone is the model.
+    let has_model = tensors.iter().any(|(name, _)| !is_trainer_state(name));
+    let state = tensors.extract_if(.., |(name, _)| has_model && is_trainer_state(name));
+    let mut left_out: Vec<String> =
+        state.filter_map(|(name, _)| name.split('.').next().map(str::to_owned)).collect();
+    left_out.dedup();
     let tensors = tensors.into_iter().map(|(name, info)| {
         let stored = stored(info, &data).map_err(|e| e.in_tensor(&name))?;
         Ok((name, stored))
     });
-    tensors.collect()
+    let format = metadata.metadata().as_ref().and_then(|notes| notes.get("format"));
+    let saved_by_mlx = format.is_some_and(|format| format == "mlx");
+    Ok(Contents { tensors: tensors.collect::<Result<_>>()?, left_out, saved_by_mlx })
 }
 
 fn stored(info: &TensorInfo, data: &Extent) -> Result<Stored> {

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use tritpack_ternary::general::{LICENSE, NAME, SIZE_LABEL};
 use tritpack_ternary::{Metadata, Result, Vocabulary, Warning};
 
-use super::decimal;
 use crate::card::{LISTS, Omissions, RELATED, Related, TEXTS, generation};
+use tritpack_ternary::json::decimal;
 
 pub(super) fn generation_config(keys: &Metadata, vocabulary: &Vocabulary) -> Result<Vec<u8>> {
     let mut settings = generation::settings(keys, decimal)?;

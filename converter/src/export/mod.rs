@@ -24,7 +24,7 @@ use serde_json::Value;
 use tritpack_ternary::{Activations, Architecture, Code, Error, Model, Progress, Result, Warning};
 
 use self::occupant::OldCard;
-use self::storage::Layout;
+use self::storage::StoredTensors;
 use crate::files::CARD;
 
 /// How an exported checkpoint stores its ternary weights.
@@ -88,7 +88,7 @@ pub struct ExportPlan {
     /// The name and the content of each file but the weights' and the card.
     files: Vec<File>,
     card: Option<String>,
-    layout: Layout,
+    layout: StoredTensors,
     /// What the user should know about the checkpoint.
     pub warnings: Vec<Warning>,
 }
@@ -106,7 +106,7 @@ impl ExportPlan {
         let architecture = model.architecture()?;
         transforms::check(architecture, form)?;
         let mut config = config::of_graph(model, form)?;
-        let mut layout = Layout::new(tensors::of(model, form)?, form, progress)?;
+        let mut layout = StoredTensors::new(tensors::of(model, form)?, form, progress)?;
         config::add_storage(&mut config, model, &layout, form);
         transforms::add(architecture, &mut config, &mut layout)?;
 
@@ -119,12 +119,6 @@ impl ExportPlan {
         files.push(("generation_config.json", card::generation_config(keys, vocabulary)?));
         files.push((Self::CONFIG, json_file(&config)));
         Ok(Self { form, files, card, layout, warnings })
-    }
-
-    /// Refuses a model whose `warnings` say that a copy would lose its way of generating, or its
-    /// licence unless the user `states_licence`.
-    pub fn check_card(warnings: &[Warning], states_licence: bool) -> Result<()> {
-        crate::card::check(warnings, states_licence)
     }
 
     /// The type of the checkpoint's floats, as its config names it.
@@ -167,11 +161,6 @@ type File = (&'static str, Vec<u8>);
 
 fn json_file(content: &Value) -> Vec<u8> {
     format!("{content:#}\n").into_bytes()
-}
-
-/// The shortest decimal that reads back as `value`.
-fn decimal(value: f32) -> f64 {
-    value.to_string().parse().unwrap_or(value.into())
 }
 
 /// Only transformers' BitNet layers round activations, and always with one scale for a token.

@@ -10,7 +10,7 @@ use tritpack_ternary::{Code, Error, ErrorKind, Result};
 
 use super::{ExportForm, ExportPlan};
 use crate::card::{FrontMatter, LICENCE_NAMES};
-use crate::container::{ENTRY_POINTS, Index, declared_weights, holds_weights, is_index};
+use crate::container::{ENTRY_POINTS, Shards, declared_weights, holds_weights, is_index};
 use crate::files::{CARD, TEMPLATES, is_setting};
 use crate::json::Document;
 
@@ -56,10 +56,9 @@ fn weights(folder: &Path, names: &[String]) -> Result<Vec<String>> {
     for entry in usual.chain(declared) {
         files.push(entry.to_owned());
         if is_index(Path::new(entry))
-            && let Some(index) = unless_refused(Index::read(folder, entry))?
+            && let Some(shards) = unless_refused(Shards::of_index(folder, entry))?
         {
-            let shards = index.shards().into_iter().filter(|shard| holds_weights(Path::new(shard)));
-            files.extend(shards.map(str::to_owned));
+            files.extend(shards.files.into_iter().filter(|shard| holds_weights(Path::new(shard))));
         }
     }
     Ok(files)

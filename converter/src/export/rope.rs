@@ -1,22 +1,23 @@
 //! A rope's scaling as `rope_scaling`.
 
 use serde_json::{Value, json};
-use tritpack_ternary::{Attention, Model, Result, RopeScaling, Slot, TensorId};
+use tritpack_ternary::json::decimal;
+use tritpack_ternary::{Hyperparameters, Model, Result, RopeScaling, Slot, TensorId};
 
-use super::{ExportForm, decimal};
+use super::ExportForm;
 use crate::graph::Llama3Ramp;
 
-/// The setting for the rope of `attention`, which is null if that is not scaled.
-pub(super) fn scaling(model: &Model, attention: &Attention, form: ExportForm) -> Result<Value> {
+/// The setting for the rope of `model`, which is null if that is not scaled.
+pub(super) fn scaling(model: &Model, form: ExportForm) -> Result<Value> {
     let tensors = model.tensors_by_id()?;
     let divisors = |slot| tensors[&TensorId::outer(slot)].values();
-    let context = model.architecture()?.context;
-    Ok(match (attention.rope.scaling, attention.rope.has_divisors) {
+    let Hyperparameters { context, rope, .. } = model.architecture()?.settings;
+    Ok(match (rope.scaling, rope.has_divisors) {
         (RopeScaling::None, false) => Value::Null,
         (RopeScaling::None, true) => {
             let divisors = divisors(Slot::RopeDivisors)?;
             // LongRoPE with one list and no change of magnitude can say any divisors.
-            llama3(attention.rope.base, &divisors)
+            llama3(rope.base, &divisors)
                 .unwrap_or_else(|| long(&divisors, &divisors, 1.0, context, context))
         }
         (_, true) => return Err(form.refusal("its rope is scaled in two ways at once")),

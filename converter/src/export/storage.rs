@@ -31,7 +31,7 @@ pub(super) enum Storage {
 }
 
 /// The tensors of a checkpoint, and how they are stored.
-pub(super) struct Layout {
+pub(super) struct StoredTensors {
     pub(super) tensors: Vec<(Tensor, Storage)>,
     pub(super) float: Float,
     /// The key of `config.json` that tells the framework, and its value.
@@ -95,7 +95,7 @@ fn floats_for<'a>(tensors: impl Iterator<Item = &'a Known> + Clone) -> impl Iter
     NARROW.into_iter().filter(holds_all).chain([Float::F32])
 }
 
-impl Layout {
+impl StoredTensors {
     pub(super) fn new(tensors: Vec<Tensor>, form: ExportForm, progress: &Progress) -> Result<Self> {
         let ternary = tensors.iter().filter(|tensor| tensor.is_ternary());
         progress.begin("surveying", ternary.map(|tensor| tensor.shape.weights()).sum());

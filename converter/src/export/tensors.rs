@@ -2,8 +2,8 @@
 
 use tritpack_ternary::views::{self, Shuffle};
 use tritpack_ternary::{
-    Architecture, Axis, DeltaNet, Encoding, Feature, Float, HeadOrder, Mixer, Model, Pairing,
-    Result, Shape, Slot, Tensor, TensorId,
+    Architecture, Axis, DeltaNet, Encoding, Float, HeadOrder, Mixer, Model, Pairing, Result, Shape,
+    Slot, Tensor, TensorId,
 };
 
 use super::ExportForm;
@@ -46,13 +46,10 @@ fn in_order(architecture: &Architecture, id: TensorId, tensor: &Tensor) -> Resul
     let Some(layer) = id.layer else { return Ok(tensor.clone()) };
     Ok(match &architecture.layers[layer].mixer {
         Mixer::Attention(attention)
-            if id.slot.rows().is_turned() && attention.rope.pairing == Pairing::Adjacent =>
+            if id.slot.rows().is_rotated_by_rope()
+                && attention.rope.pairing == Pairing::Adjacent =>
         {
-            let size = attention.head_size;
-            let half = size / 2;
-            let source = |row: usize| row - row % size + row % half * 2 + row % size / half;
-            let sources = (0..tensor.shape.dimensions()[0]).map(source).collect();
-            views::shuffle_rows(tensor, Shuffle { start: 0, size: 1, sources })
+            views::deinterleave_heads(tensor, attention.head_size)
         }
         Mixer::Attention(_) => tensor.clone(),
         Mixer::DeltaNet(net) if id.slot.columns() == Axis::DeltaValues => {
@@ -84,7 +81,7 @@ fn with_values(
     form: ExportForm,
 ) -> Result<Tensor> {
     let is_mlx = form == ExportForm::Mlx;
-    let norms_lack_one = architecture.family.has(Feature::OffsetNorms) && !is_mlx;
+    let norms_lack_one = architecture.family.has_offset_norms && !is_mlx;
     let (inverse, slack): (fn(f32) -> f32, u32) = match (slot, tensor.shape.dimensions()) {
         (Slot::Convolution, &[channels, taps]) => {
             let dimensions = if is_mlx { [channels, taps, 1] } else { [channels, 1, taps] };

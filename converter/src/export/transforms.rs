@@ -1,10 +1,12 @@
 //! What a model does to its matrices' inputs. Each framework has one of the two transforms.
 
 use serde_json::{Value, json};
-use tritpack_ternary::{Architecture, Feature, Hadamard, Result, Shape, Slot, Tensor};
+use tritpack_ternary::json::decimal;
+use tritpack_ternary::{Architecture, Hadamard, Result, Shape, Slot, Tensor};
 
-use super::storage::{Layout, Storage};
-use super::{ExportForm, decimal};
+use super::ExportForm;
+use super::storage::{Storage, StoredTensors};
+use crate::graph::PACK_TYPE;
 
 /// The only size of group, and the sizes of block, that mlx-lm takes with a rotation.
 const ROTATED_GROUP: usize = 128;
@@ -20,7 +22,8 @@ pub(super) fn check(architecture: &Architecture, form: ExportForm) -> Result<()>
     if form != ExportForm::Mlx {
         return Err(form.refusal("transformers has no Hadamard rotation"));
     }
-    if !architecture.family.has(Feature::DeltaNets) || !ROTATED_BLOCKS.contains(&hadamard.block) {
+    let has_pack = architecture.family.classes.iter().any(|class| class.model_type == PACK_TYPE);
+    if !has_pack || !ROTATED_BLOCKS.contains(&hadamard.block) {
         let reason = "mlx-lm has a Hadamard rotation only for Qwen3.5, in blocks of 512 to 8192";
         return Err(form.refusal(reason));
     }
@@ -31,7 +34,7 @@ pub(super) fn check(architecture: &Architecture, form: ExportForm) -> Result<()>
 pub(super) fn add(
     architecture: &Architecture,
     config: &mut Value,
-    layout: &mut Layout,
+    layout: &mut StoredTensors,
 ) -> Result<()> {
     if let Some(norms) = &architecture.input_norms {
         config["quantization_config"]["use_rms_norm"] = json!(true);
@@ -41,7 +44,7 @@ pub(super) fn add(
 }
 
 /// Makes the checkpoint one of Bonsai 2's MLX packs.
-fn add_rotation(hadamard: &Hadamard, config: &mut Value, layout: &mut Layout) -> Result<()> {
+fn add_rotation(hadamard: &Hadamard, config: &mut Value, layout: &mut StoredTensors) -> Result<()> {
     let mut modules = Vec::new();
     for id in &hadamard.matrices {
         let name = id.stacked_name().unwrap_or_default();
@@ -64,7 +67,7 @@ fn add_rotation(hadamard: &Hadamard, config: &mut Value, layout: &mut Layout) ->
     }
     let decoder = config.take();
     *config = json!({
-        "model_type": "prism_hadamard_qwen35",
+        "model_type": PACK_TYPE,
         "schema_version": 2,
         "tensor_namespace": "mlx-vlm-qwen3_5",
         "modules": modules,

@@ -14,7 +14,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use tritpack_ternary::{Band, Error, Float, Progress, Result, Tensor, bands, limits};
 
-use super::storage::{Layout, Storage};
+use super::storage::{Storage, StoredTensors};
 
 /// One of the stored tensors that a tensor becomes.
 struct Piece {
@@ -96,8 +96,8 @@ fn header<'a>(pieces: impl Iterator<Item = &'a Piece>) -> Result<(Vec<u8>, HashM
     Ok(([&(json.len() as u64).to_le_bytes()[..], &json].concat(), starts))
 }
 
-pub(super) fn write(layout: &Layout, path: &Path, progress: &Progress) -> Result<()> {
-    let Layout { tensors, float, .. } = layout;
+pub(super) fn write(layout: &StoredTensors, path: &Path, progress: &Progress) -> Result<()> {
+    let StoredTensors { tensors, float, .. } = layout;
     let pieces: Vec<Vec<Piece>> =
         tensors.iter().map(|(tensor, storage)| pieces(tensor, *storage, *float)).collect();
     let (header, starts) = header(pieces.iter().flatten())?;

@@ -1,17 +1,20 @@
 //! The class of every key of `config.json`.
 //!
-//! The keys are those of transformers' `PreTrainedConfig` in versions 4 and 5, of the classes that
-//! are supported, and of the published ternary checkpoints.
+//! The keys are those that the loaders read, those of transformers 4's `PreTrainedConfig`, and those
+//! of the published ternary checkpoints. A family adds its own.
 
 use std::collections::BTreeMap;
 
-use tritpack_ternary::{Code, Family, Feature, Result, Warning};
+use tritpack_ternary::{Code, Family, Result, Warning};
 
-use crate::classes::Class::{DoubtfulUnless, Harmless, Honoured, RefusedUnless};
-use crate::classes::{Class, KeyTable, Neutral};
 use crate::json::Node;
+use tritpack_ternary::classes::Class::{DoubtfulUnless, Harmless, Honoured, RefusedUnless};
+use tritpack_ternary::classes::{KeyTable, Neutral};
 
 const UNSUPPORTED: Code = Code::UnsupportedSetting;
+
+/// The latest release of transformers whose keys the tables cover, as its major and minor number.
+const COVERED_VERSION: [u32; 2] = [5, 27];
 
 /// Says how an exported model rounds its activations, where its storage would imply otherwise.
 pub(crate) const ACTIVATIONS: &str = "tritpack_activations";
@@ -32,21 +35,23 @@ const CONFIG: KeyTable = KeyTable { refusal: UNSUPPORTED, rows: &[
         "attention_chunk_size", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv",
         "sparse_config", "mlp_only_layers", "shared_expert_intermediate_size",
         "is_encoder_decoder", "add_cross_attention", "pruned_heads", "per_layer_config",
+        "configuration_files", "kv_sharing_modes", "num_kv_shared_layers", "ple_layer_ids",
+        "number_of_conv_states", "default_theta", "quantize_activations",
     ]),
     (RefusedUnless(Neutral::On), &["is_causal"]),
     (RefusedUnless(Neutral::Number(1.0)), &[
         "partial_rotary_factor", "decoder_sparse_step", "weight_bits",
     ]),
     (RefusedUnless(Neutral::Number(8.0)), &["input_bits"]),
-    // Trainers and multimodal siblings leave these behind, and transformers does not read them.
+    // Trainers and multimodal siblings leave these behind, and most classes do not read them.
     (DoubtfulUnless(Neutral::Off), &["rope_interleaved", "rope_traditional", "use_mrope"]),
     (Harmless("it records how the checkpoint was made"), &[
         "_name_or_path", "name_or_path", "_commit_hash", "transformers_version",
         "unsloth_version", "unsloth_fixed", "is_bitnet_config", "is_llama_config",
         "tritpack_synthetic",
     ]),
-    (Harmless("it says where the code of the class is, and the class is checked"), &[
-        "auto_map", "custom_pipelines", "transformers.js_config",
+    (Harmless("it names code, and code that replaces a loader's class is refused"), &[
+        "auto_map", "model_file", "custom_pipelines", "transformers.js_config",
     ]),
     (Harmless("each tensor says what type it has"), &["dtype", "torch_dtype", "use_bfloat16"]),
     (Harmless("only training reads it"), &[
@@ -82,74 +87,42 @@ const CONFIG: KeyTable = KeyTable { refusal: UNSUPPORTED, rows: &[
     ]),
 ]};
 
-#[rustfmt::skip]
-const OF_HYBRIDS: KeyTable = KeyTable { refusal: UNSUPPORTED, rows: &[
-    (Honoured, &[
-        "full_attention_interval", "linear_conv_kernel_dim", "linear_key_head_dim",
-        "linear_value_head_dim", "linear_num_key_heads", "linear_num_value_heads",
-        // Those of an MLX pack.
-        "schema_version", "base_model_type", "tensor_namespace", "gdn_activation_layout", "modules",
-    ]),
-    (RefusedUnless(Neutral::On), &["attn_output_gate"]),
-    (RefusedUnless(Neutral::Text("swish")), &["output_gate_type"]),
-    (Harmless("the state is always kept in F32"), &["mamba_ssm_dtype"]),
-    (Harmless("it is of a part that is left out"), &[
-        "vision_config", "image_token_id", "video_token_id", "vision_start_token_id",
-        "vision_end_token_id", "language_model_only", "components",
-        "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings",
-    ]),
-    (Harmless("it names files that repeat what `modules` says"), &[
-        "hadamard_config", "requires_runtime",
-    ]),
-]};
-
-#[rustfmt::skip]
-const OF_MAPLE: KeyTable = KeyTable { refusal: UNSUPPORTED, rows: &[
-    (RefusedUnless(Neutral::On), &["nope_on_global_attention", "use_qk_norm", "use_rmsnorm"]),
-    (RefusedUnless(Neutral::Off), &[
-        "num_shared_experts", "moe_router_enable_expert_bias", "preaffine",
-    ]),
-    (Harmless("Maple's own code does not read it"), &[
-        "quantize", "moe_shared_expert_intermediate_size",
-    ]),
-    (Harmless("routers are always computed in F32"), &["router_dtype"]),
-    (Harmless("only training reads it"), &["embedding_dropout", "output_dropout"]),
-    (Harmless("it is of a part that is left out"), &["flash_head", "model_file"]),
-]};
-
-const fn table(rows: &'static [(Class, &'static [&'static str])]) -> KeyTable {
-    KeyTable { refusal: UNSUPPORTED, rows }
-}
-
-/// The keys that have another class, or any, only in a family with some feature.
-#[rustfmt::skip]
-const OF_FEATURES: [(Feature, KeyTable); 5] = [
-    (Feature::Experts, table(&[(Honoured, &[
-        "num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size",
-        "norm_topk_prob",
-    ])])),
-    (Feature::Multipliers, table(&[(Honoured, &[
-        "scale_emb", "scale_depth", "dim_model_base",
-        "embedding_multiplier", "residual_multiplier", "logits_scaling", "attention_multiplier",
-    ])])),
-    (Feature::PartialRope, table(&[(Honoured, &["partial_rotary_factor"])])),
-    (Feature::DeltaNets, OF_HYBRIDS),
-    (Feature::UnturnedGlobals, OF_MAPLE),
-];
-
 /// Whether some family reads `key` for its decoder's graph.
 pub(super) fn is_honoured(key: &str) -> bool {
     matches!(CONFIG.class_of(key), Some(Honoured)) || key == "partial_rotary_factor"
 }
 
-/// Refuses the keys of `config` that are not supported, and warns of those that are not known.
-pub(super) fn review(config: Node, family: &Family, warnings: &mut Vec<Warning>) -> Result<()> {
-    let own = || OF_FEATURES.iter().filter(|(feature, _)| family.has(*feature));
-    for (_, keys) in own() {
-        keys.review_all_but(config, |key| keys.class_of(key).is_none(), warnings)?;
+/// Refuses the keys of `config` that are not supported, and reports those that are not known.
+/// `is_honoured` picks the keys that the checkpoint's loader adds.
+pub(super) fn review(
+    config: Node,
+    family: &Family,
+    is_honoured: impl Fn(&str) -> bool,
+    warnings: &mut Vec<Warning>,
+) -> Result<()> {
+    let own = &family.own.config_keys;
+    own.unknown_keys(&config, |_| false)?;
+    let is_dealt_with = |key: &str| own.class_of(key).is_some() || is_honoured(key);
+    report_unknown(&CONFIG.unknown_keys(&config, is_dealt_with)?, config, warnings);
+    Ok(())
+}
+
+/// Reports `keys` of `config`, or of a section in it, that no table has. No loader reads them,
+/// unless a release that the tables do not cover has saved them.
+pub(crate) fn report_unknown(keys: &[&str], config: Node, warnings: &mut Vec<Warning>) {
+    let version = config.at("transformers_version").value.as_str().unwrap_or_default();
+    let numbers = version.split('.').map_while(|number| number.parse::<u32>().ok());
+    let file = config.file;
+    if numbers.take(2).le(COVERED_VERSION) {
+        return warnings.extend(Warning::unknown_settings(keys, format_args!("`{file}`")));
     }
-    let is_the_family_s_own = |key: &str| own().any(|(_, keys)| keys.class_of(key).is_some());
-    CONFIG.review_all_but(config, is_the_family_s_own, warnings)
+    warnings.extend(keys.iter().map(|&key| {
+        let message = format!(
+            "tritpack does not know `{key:.100}` in `{file}`, which transformers {version:.20} \
+             has saved and may read"
+        );
+        Warning::unless_ignored(key, message)
+    }));
 }
 
 /// The settings that may bear on the model without being in its architecture. If that is not
@@ -160,8 +133,59 @@ pub(crate) fn unread_settings(config: Node, is_understood: bool) -> BTreeMap<Str
         Some(Harmless(_)) => false,
         _ if !is_understood => !OF_STORAGE.contains(&key),
         Some(_) => false,
-        None => OF_FEATURES.iter().all(|(_, keys)| keys.class_of(key).is_none()),
+        None => Family::ALL.iter().all(|family| family.own.config_keys.class_of(key).is_none()),
     };
     let unread = config.members().filter(|setting| is_unread(setting.key));
     unread.map(|setting| (setting.key.to_owned(), setting.value.to_string())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    /// The list is what `testdata/upstream/loader_keys.py` finds in the loaders' sources.
+    #[test]
+    fn every_key_that_a_loader_reads_has_a_class() {
+        let list = std::fs::read("../testdata/expected/loader-keys.json").unwrap();
+        let list: Value = serde_json::from_slice(&list).unwrap();
+        let [major, minor] = COVERED_VERSION;
+        assert!(
+            list["versions"]["transformers"]
+                .as_str()
+                .unwrap()
+                .starts_with(&format!("{major}.{minor}."))
+        );
+
+        let mut unclassed = Vec::new();
+        for family in Family::ALL {
+            for class in family.classes {
+                let loaders =
+                    [("transformers", class.in_transformers), ("mlx-lm", class.mlx.is_some())];
+                for (loader, _) in loaders.into_iter().filter(|&(_, has_class)| has_class) {
+                    let keys = list[loader][class.model_type].as_array().expect(class.model_type);
+                    let keys: Vec<&str> = keys.iter().filter_map(Value::as_str).collect();
+                    let class_of =
+                        |key| family.own.config_keys.class_of(key).or(CONFIG.class_of(key));
+                    let missing = keys.iter().filter(|&&key| class_of(key).is_none());
+                    unclassed
+                        .extend(missing.map(|key| format!("{loader} {}: {key}", class.model_type)));
+                    if let Some(mlx) = class.mlx.filter(|_| loader == "mlx-lm") {
+                        assert_eq!(keys.contains(&"rope_traditional"), mlx.has_traditional_rope);
+                        let ignores = |key| mlx.ignores.contains(&key);
+                        for key in ["rope_parameters", "head_dim"] {
+                            assert_eq!(
+                                ignores(key),
+                                !keys.contains(&key),
+                                "{} {key}",
+                                class.model_type
+                            );
+                        }
+                    }
+                }
+            }
+        }
+        assert_eq!(unclassed, [""; 0]);
+    }
 }

@@ -4,8 +4,8 @@
 pub(crate) mod class;
 
 mod config;
-mod delta_net;
 mod keys;
+mod loader;
 mod names;
 mod nested;
 mod rope;
@@ -14,11 +14,14 @@ mod spare;
 mod values;
 mod windows;
 
-pub(crate) use self::keys::{ACTIVATIONS, unread_settings};
+pub(crate) use self::keys::{ACTIVATIONS, report_unknown, unread_settings};
 pub(crate) use config::Graph;
-pub(crate) use names::{plain_name, plain_names, rename, unfuse_experts};
+pub(crate) use loader::Loader;
+#[cfg(feature = "hub")]
+pub(crate) use loader::code_files;
+pub(crate) use names::{is_foreign_matrix, plain_name, plain_names, rename, unfuse_experts};
 pub(crate) use nested::flatten;
 pub(crate) use rope::Llama3Ramp;
-pub(crate) use rotation::Rotation;
+pub(crate) use rotation::{PACK_TYPE, Rotation};
 pub(crate) use spare::leave_out;
 pub(crate) use values::as_in_gguf;

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 
 use tritpack_ternary::{
-    Architecture, Code, Encoding, Error, Feature, ReadAt, Result, Role, Shape, Slot, Tensor,
+    Architecture, Code, Encoding, Error, Family, ReadAt, Result, Role, Shape, Slot, Tensor,
     TensorId, limits, views,
 };
 
-use super::{Graph, Rotation, values};
+use super::{Graph, Rotation, spare, values};
 use crate::container::{Element, Stored};
 use crate::storage::{Declaration, drop_padding};
 
@@ -53,6 +53,18 @@ pub(crate) fn plain_names(tensors: BTreeMap<String, Stored>) -> Result<BTreeMap<
     Ok(renamed)
 }
 
+/// Whether `tensor` is a matrix of weights under a name that tells nothing of the part it plays.
+pub(crate) fn is_foreign_matrix(tensor: &Tensor) -> bool {
+    let name = plain_name(&tensor.name);
+    let is_known = |family: &&Family| TensorId::from_checkpoint(family, &name).is_some();
+    tensor.role() == Role::Other
+        && tensor.shape.rows() > 1
+        && tensor.shape.columns() > 1
+        && !tensor.is_named_as_buffer()
+        && !spare::is_spare(&name)
+        && !Family::ALL.iter().any(is_known)
+}
+
 /// The tensors that make up one of a GGUF, each with its number if it is an expert.
 type Group<'a> = Vec<(Option<usize>, &'a Tensor)>;
 
@@ -63,7 +75,7 @@ pub(crate) fn rename(
     declaration: &Declaration,
     tensors: &[Tensor],
 ) -> Result<(Architecture, Vec<Tensor>)> {
-    let Graph { family, mut parameters, rope_divisors } = graph;
+    let Graph { family, mut settings, rope_divisors } = graph;
     let mut groups: BTreeMap<String, Group> = BTreeMap::new();
     for tensor in tensors {
         let (id, expert) =
@@ -78,17 +90,17 @@ pub(crate) fn rename(
     }
     let embedding = TensorId::outer(Slot::Embedding).to_string();
     let head = TensorId::outer(Slot::Head).to_string();
-    if parameters.tied && !groups.contains_key(&embedding) {
+    if settings.tied && !groups.contains_key(&embedding) {
         let only_copy = groups.remove(&head);
         groups.extend(only_copy.map(|group| (embedding, group)));
-    } else if !parameters.tied && !groups.contains_key(&head) {
+    } else if !settings.tied && !groups.contains_key(&head) {
         let message = "it is missing, though `tie_word_embeddings` is not set";
         return Err(Error::inconsistent(message).in_tensor("lm_head.weight"));
     }
     // As in transformers, a stored head that differs from the embedding unties the two.
-    parameters.tied = !groups.contains_key(&head);
+    settings.tied = !groups.contains_key(&head);
 
-    let mut architecture = Architecture::new(family, &parameters)?;
+    let mut architecture = Architecture::new(family, &settings)?;
     if let Some(epsilon) = declaration.input_norm_epsilon {
         let is_converted =
             |id: TensorId| id.checkpoint_name(0).is_some_and(|name| !declaration.exempts(&name));
@@ -117,7 +129,7 @@ pub(crate) fn rename(
         renamed.push(if is_small { views::encode(&tensor, Encoding::F32)? } else { tensor });
     }
     // MLX adds the one to its norms when it turns the convolutions round.
-    let norms_lack_one = family.has(Feature::OffsetNorms) && !is_mlx;
+    let norms_lack_one = family.has_offset_norms && !is_mlx;
     let in_order = architecture.arrange(&renamed)?.into_iter().zip(architecture.tensors());
     let tensors =
         in_order.map(|(place, id)| values::as_in_gguf(&renamed[place], id.slot, norms_lack_one));

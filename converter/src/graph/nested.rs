@@ -2,7 +2,7 @@
 //! `text_config`.
 
 use serde_json::Value;
-use tritpack_ternary::{Code, Feature, Result};
+use tritpack_ternary::{Code, Result};
 
 use super::{class, keys};
 use crate::json::{Document, Node};
@@ -22,14 +22,13 @@ const OF_THE_WHOLE: [&str; 7] = [
 pub(crate) fn flatten(document: Document) -> Result<Document> {
     let outer = document.root();
     let text = outer.at("text_config");
-    let family = class::of(outer).and_then(|class| class::family(class, outer));
-    if !text.is_set() || !family.is_ok_and(|family| family.has(Feature::DeltaNets)) {
+    let decoder_types = class::of(outer).map_or(&[][..], |class| class.decoder_types);
+    if !text.is_set() || decoder_types.is_empty() {
         return Ok(document);
     }
     let mut flat = text.value.as_object().ok_or_else(|| text.invalid("an object"))?.clone();
-    // Early checkpoints repeat the type of the whole model here.
     let inner_type = text.at("model_type");
-    if !matches!(inner_type.get()?, None | Some("qwen3_5_text" | "qwen3_5")) {
+    if inner_type.get()?.is_some_and(|name| !decoder_types.contains(&name)) {
         return Err(inner_type.unsupported(Code::UnsupportedArchitecture));
     }
     flat.remove("model_type");

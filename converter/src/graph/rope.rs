@@ -6,25 +6,38 @@
 use std::f64::consts::TAU;
 
 use tritpack_ternary::{
-    Class, Code, Family, Feature, Hyperparameters, Result, RopeScaling, Shape, Slot, Tensor,
-    TensorId, Warning,
+    Class, Code, Error, Family, Hyperparameters, Result, RopeScaling, Shape, Slot, Tensor, TensorId,
 };
 
 use crate::json::Node;
 
 const UNSUPPORTED: Code = Code::UnsupportedRope;
 
-fn settings(config: Node) -> Node {
+pub(super) fn settings(config: Node) -> Node {
     let old = config.at("rope_scaling");
     if old.members().next().is_some() { old } else { config.at("rope_parameters").or(old) }
 }
 
-pub(super) fn base(config: Node) -> Node {
+/// The base of the wavelengths.
+pub(super) fn base(config: Node, class: &Class) -> Result<f32> {
     let key = "rope_theta";
-    settings(config).at(key).or(config.at(key)).or(config.at("rope_parameters").at(key))
+    let base = settings(config).at(key).or(config.at(key)).get_or(class.rope_base)?;
+    // This happens where `rope_scaling` was added by hand to a config of transformers 5.
+    let dropped = config.at("rope_parameters").at(key);
+    let is_stated = settings(config).at(key).or(config.at(key)).is_set();
+    if !is_stated && dropped.get_or(base)? != base {
+        let message = format!(
+            "{} within `rope_parameters`, but transformers drops that section for `rope_scaling` \
+             and takes {base}",
+            dropped.statement()
+        );
+        let hint = "move the keys of `rope_scaling` into `rope_parameters`";
+        return Err(Error::refused(Code::Inconsistent, message, hint));
+    }
+    Ok(base as f32)
 }
 
-/// How many values of a head turn.
+/// How many values of a head rotate.
 pub(super) fn width(
     config: Node,
     family: &Family,
@@ -37,20 +50,11 @@ pub(super) fn width(
         Some(usual) => setting.get_or(usual)?,
         None => setting.require()?,
     };
-    let is_partial = family.has(Feature::PartialRope) && share > 0.0 && share < 1.0;
+    let is_partial = family.own.config_keys.class_of(key).is_some() && share > 0.0 && share < 1.0;
     if share != 1.0 && !is_partial {
         return Err(setting.unsupported(UNSUPPORTED));
     }
     Ok((head_size as f64 * share) as usize)
-}
-
-/// Says so if `rope_scaling` was added by hand to a config of transformers 5.
-pub(super) fn hidden_base(config: Node) -> Option<Warning> {
-    let is_stated = |section: Node| section.at("rope_theta").is_set();
-    let message = "tritpack takes `rope_theta` from `rope_parameters`, but transformers drops that \
-                   section for `rope_scaling`; move the scaling into `rope_parameters`";
-    let is_hidden = !is_stated(settings(config)) && !is_stated(config) && base(config).is_set();
-    is_hidden.then(|| Warning::new(Code::SettingIgnored, message))
 }
 
 /// The scaling, and the divisors of the frequencies where it has any.

@@ -9,13 +9,14 @@ use std::path::Path;
 use tritpack_ternary::{Architecture, Code, Error, Result, Slot, TensorId, Warning, limits};
 
 use super::names::plain_name;
-use crate::classes::Class::{Harmless, Honoured};
-use crate::classes::KeyTable;
 use crate::container::Stored;
 use crate::json::{Document, Node};
+use tritpack_ternary::classes::Class::{Harmless, Honoured};
+use tritpack_ternary::classes::KeyTable;
 
 const UNSUPPORTED: Code = Code::UnsupportedSetting;
-const PACK_TYPE: &str = "prism_hadamard_qwen35";
+/// The `model_type` of an MLX pack.
+pub(crate) const PACK_TYPE: &str = "prism_hadamard_qwen35";
 
 const MANIFEST: KeyTable = KeyTable {
     refusal: UNSUPPORTED,
@@ -104,11 +105,14 @@ impl Rotation {
 
     fn of_pack(config: Node, stored: &mut BTreeMap<String, Stored>) -> Result<Option<Self>> {
         let version = config.at("schema_version");
-        if version.get_or(2_u32)? != 2 {
-            return Err(version.unsupported(UNSUPPORTED));
-        }
+        // The first schema has no vision tower, and so no `language_model` in its names.
+        let namespace = match version.get_or(2_u32)? {
+            1 => "mlx-lm-text",
+            2 => "mlx-vlm-qwen3_5",
+            _ => return Err(version.unsupported(UNSUPPORTED)),
+        };
         expect(config.at("base_model_type"), "qwen3_5")?;
-        expect(config.at("tensor_namespace"), "mlx-vlm-qwen3_5")?;
+        expect(config.at("tensor_namespace"), namespace)?;
         expect(config.at("gdn_activation_layout"), "grouped")?;
         let modules = config.at("modules");
         if modules.items().next().is_none() {
@@ -151,7 +155,7 @@ impl Rotation {
                 }
             }
         }
-        let is_tied = architecture.tied && matrices.contains(&architecture.head());
+        let is_tied = architecture.settings.tied && matrices.contains(&architecture.head());
         if self.is_tied.is_some_and(|declared| declared != is_tied) {
             let message = "`tied_output` in `hadamard_packing.json` must be true just where the \
                            rotated embedding is also the head";

@@ -16,6 +16,11 @@ const PARTS: [(&[&str], &str); 3] = [
     (&["lm_head_flash."], "the approximate copy of the head"),
 ];
 
+/// Whether the tensor with this plain name is in one of those parts.
+pub(super) fn is_spare(name: &str) -> bool {
+    PARTS.iter().flat_map(|(starts, _)| *starts).any(|start| name.starts_with(start))
+}
+
 /// Takes those parts out of `stored`, and says so.
 pub(crate) fn leave_out(stored: &mut BTreeMap<String, Stored>, warnings: &mut Vec<Warning>) {
     for (starts, part) in PARTS {

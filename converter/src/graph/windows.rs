@@ -1,6 +1,6 @@
 //! Which layers have a sliding window, as transformers' config classes decide it.
 
-use tritpack_ternary::{Code, LayerKind, Result, Windows};
+use tritpack_ternary::{Code, Hyperparameters, LayerKind, Result, Windows};
 
 use crate::json::Node;
 
@@ -10,14 +10,14 @@ const UNSUPPORTED: Code = Code::UnsupportedSetting;
 const DEFAULT_WINDOW: usize = 4096;
 const DEFAULT_FULL_LAYERS: usize = 28;
 
-/// The kind and the window of each of `layers`. A window that spans the whole `context` is none.
-pub(super) fn read(
-    config: Node,
-    rule: Windows,
-    layers: usize,
-    context: usize,
-) -> Result<Vec<(LayerKind, Option<usize>)>> {
-    let window = size(config, rule, context)?;
+/// Marks the layers that slide. A window that spans the whole context is none.
+pub(super) fn read(config: Node, rule: Windows, settings: &mut Hyperparameters) -> Result<()> {
+    let window = size(config, rule, settings.context)?;
+    // A hybrid's `layer_types` says which layers are recurrent, and has been read.
+    if settings.delta_net.is_some() {
+        return Ok(());
+    }
+    let layers = settings.layers.len();
     let kinds = config.at("layer_types");
     let slides = |kind: Node| match kind.require::<&str>()? {
         "full_attention" => Ok(false),
@@ -26,9 +26,9 @@ pub(super) fn read(
     };
     let listed = kinds.items().map(slides).collect::<Result<Vec<bool>>>()?;
     if window.is_none() && rule != Windows::Listed {
-        return Ok(vec![(LayerKind::Full, None); layers]);
+        return Ok(());
     }
-    let sliding = match rule {
+    let sliding: Vec<bool> = match rule {
         Windows::OnRequestByLayer if listed.is_empty() => {
             let full = config.at("max_window_layers").get_or(DEFAULT_FULL_LAYERS)?;
             (0..layers).map(|layer| layer >= full).collect()
@@ -41,13 +41,14 @@ pub(super) fn read(
         _ if listed.contains(&false) => return Err(kinds.unsupported(UNSUPPORTED)),
         _ => vec![true; layers],
     };
-    let layer =
-        |slides| if slides { (LayerKind::Sliding, window) } else { (LayerKind::Full, None) };
-    Ok(sliding.into_iter().map(layer).collect())
+    for (layer, _) in settings.layers.iter_mut().zip(sliding).filter(|&(_, slides)| slides) {
+        (layer.kind, layer.window) = (LayerKind::Sliding, window);
+    }
+    Ok(())
 }
 
 /// The window of the layers that slide.
-pub(super) fn size(config: Node, rule: Windows, context: usize) -> Result<Option<usize>> {
+fn size(config: Node, rule: Windows, context: usize) -> Result<Option<usize>> {
     let size = config.at("sliding_window");
     let switch = config.at("use_sliding_window");
     // Here alone a null, which turns the window off, differs from a missing key.

@@ -15,7 +15,7 @@ use tritpack_ternary::{Progress, Result};
 
 use super::blob::unwritable;
 use super::environment;
-use super::patience::TICK;
+use super::retry::TICK;
 use crate::address::{Address, is_commit, is_relative};
 
 /// Where we keep listings, and where Python's `snapshot_download` does. Its entries have hashes that

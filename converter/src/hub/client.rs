@@ -18,7 +18,7 @@ use tritpack_ternary::{Code, Error, Progress, Result};
 use super::blob::{Description, Partial};
 use super::cache::Cache;
 use super::environment;
-use super::patience::{Setback, requested_wait, with_retries, within};
+use super::retry::{FailedAttempt, requested_wait, with_retries, within};
 use crate::address::{Address, is_commit, is_relative, is_word};
 
 /// As many as browsers and reqwest follow. A renamed repository takes two.
@@ -120,10 +120,10 @@ impl<'a> Client<'a> {
                 if let Some(hash) = xet_hash.take() {
                     self.receive_over_xet(commit, file, hash, &mut partial)?;
                 }
-                self.receive(&url, file, &mut partial).map_err(|setback| {
+                self.receive(&url, file, &mut partial).map_err(|attempt| {
                     let gained = partial.size > furthest;
                     furthest = furthest.max(partial.size);
-                    Setback { gained, ..setback }
+                    FailedAttempt { gained, ..attempt }
                 })?;
                 let mismatch = partial.finish(&blob, self.progress)?;
                 mismatch.map_or(Ok(()), |cause| Err(self.failed(Some(file), &cause).into()))
@@ -137,7 +137,7 @@ impl<'a> Client<'a> {
     }
 
     /// Asks what `file` is, and follows redirects only as long as they stay on the Hub.
-    fn describe(&self, url: &str, file: &str) -> Result<Description, Setback> {
+    fn describe(&self, url: &str, file: &str) -> Result<Description, FailedAttempt> {
         self.progress.begin(format!("asking for {file}"), 1);
         let malformed = |cause: &str| self.failed(Some(file), cause);
         let mut url = Url::parse(url).map_err(|cause| malformed(&cause.to_string()))?;
@@ -173,7 +173,7 @@ impl<'a> Client<'a> {
     }
 
     /// Fetches whatever `partial` lacks.
-    fn receive(&self, url: &str, file: &str, partial: &mut Partial) -> Result<(), Setback> {
+    fn receive(&self, url: &str, file: &str, partial: &mut Partial) -> Result<(), FailedAttempt> {
         let whole = partial.description.size;
         if whole == Some(partial.size) {
             return Ok(());
@@ -265,7 +265,7 @@ impl<'a> Client<'a> {
         Error::fault(code, message, hint)
     }
 
-    fn bad_status(&self, file: Option<&str>, response: &Response) -> Setback {
+    fn bad_status(&self, file: Option<&str>, response: &Response) -> FailedAttempt {
         let status = response.status();
         let wait = requested_wait(status, response.headers());
         let advice = wait.map(|wait| format!(", and to come back in {} s", wait.as_secs()));
@@ -274,11 +274,11 @@ impl<'a> Client<'a> {
         if status == StatusCode::TOO_MANY_REQUESTS {
             error = error.with_hint("try again later; with HF_TOKEN set, the Hub allows more");
         }
-        Setback { error, wait, gained: false }
+        FailedAttempt { error, wait, gained: false }
     }
 
     /// What it means that the Hub does not answer a question.
-    fn explain(&self, file: Option<&str>, response: &Response) -> Setback {
+    fn explain(&self, file: Option<&str>, response: &Response) -> FailedAttempt {
         let gated = || {
             let hint = "accept its terms on its page, and set HF_TOKEN to a token of that account";
             Error::refused(Code::HubGated, "the repository is gated", hint)

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs, io};
 
+use configparser::ini::Ini;
 use tritpack_ternary::{Error, Result};
 
 const ENDPOINT: &str = "https://huggingface.co";
@@ -59,7 +60,8 @@ pub(super) fn allows_xet() -> bool {
     !is_on(&["HF_HUB_DISABLE_XET"])
 }
 
-/// The user's token, from a variable or else from the file that `hf auth login` writes.
+/// The user's token: that of the chosen profile, or else from a variable, or else from the file that
+/// `hf auth login` writes.
 pub(super) fn token() -> Result<Option<String>> {
     if is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
         return Ok(None);
@@ -67,10 +69,17 @@ pub(super) fn token() -> Result<Option<String>> {
     let clean = |token: String| {
         Some(token.replace(['\r', '\n'], "").trim().to_owned()).filter(|token| !token.is_empty())
     };
+    let file = expand(path("HF_TOKEN_PATH").unwrap_or_else(|| home().join("token")));
+    // A profile that is not stored has no token, since any other would be another account's.
+    if let Some(profile) = first(&["HF_PROFILE"]) {
+        let mut stored = Ini::new_cs();
+        let token = stored.load(file.with_file_name("stored_tokens")).ok();
+        let token = token.and_then(|_| stored.get(&format!("oauth-{profile}"), "hf_token"));
+        return Ok(token.and_then(clean));
+    }
     if let Some(token) = first(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).and_then(clean) {
         return Ok(Some(token));
     }
-    let file = expand(path("HF_TOKEN_PATH").unwrap_or_else(|| home().join("token")));
     match fs::read_to_string(&file) {
         Ok(token) => Ok(clean(token)),
         // The token in a shared HF_HOME is often someone else's, and public models need none.

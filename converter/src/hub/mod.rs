@@ -5,31 +5,28 @@ mod cache;
 mod client;
 mod environment;
 mod offline;
-mod patience;
+mod retry;
 mod selection;
 
 use std::path::PathBuf;
 
-use tritpack_ternary::{Code, ErrorKind, Progress, Result, Warning};
+use tritpack_ternary::{Code, ErrorKind, Progress, Result};
 
 use self::cache::Cache;
 use self::client::Client;
 use self::selection::Snapshot;
+use crate::Needed;
 use crate::address::Address;
 
 /// The place of `address` in the cache, with everything there that reading it takes.
-pub(crate) fn download(
-    address: &Address,
-    progress: &Progress,
-    warnings: &mut Vec<Warning>,
-) -> Result<PathBuf> {
+pub(crate) fn download(address: &Address, needed: Needed, progress: &Progress) -> Result<PathBuf> {
     let cache = Cache::new(address);
-    let mut cached = || offline::find(&cache, &address.path, warnings);
+    let cached = || offline::find(&cache, &address.path, needed);
     let outcome = if environment::is_offline() {
         cached()
     } else {
         // Like the Hub's own client, we make do with the cache when the Hub cannot be reached.
-        fetch(address, &cache, progress).or_else(|error| match error.id() {
+        fetch(address, needed, &cache, progress).or_else(|error| match error.id() {
             Code::HubUnreachable => cached().map_err(|_| error),
             _ => Err(error),
         })
@@ -40,14 +37,14 @@ pub(crate) fn download(
     })
 }
 
-fn fetch(address: &Address, cache: &Cache, progress: &Progress) -> Result<PathBuf> {
+fn fetch(address: &Address, needed: Needed, cache: &Cache, progress: &Progress) -> Result<PathBuf> {
     let client = Client::new(address, progress)?;
     // Every file comes from this commit, even if the branch moves meanwhile.
     let (commit, files) = client.list()?;
     let fetch = |file: &str| client.fetch(cache, &commit, file);
     let snapshot = Snapshot { folder: cache.snapshot(&commit), files, fetch };
     cache.set_listing(&commit, &snapshot.files);
-    let path = snapshot.gather(&address.path)?;
+    let path = snapshot.gather(&address.path, needed)?;
     // The revision moves only now, so that a failed update leaves the earlier commit usable.
     cache.set_commit(&commit)?;
     Ok(path)

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use tritpack_ternary::{Code, Error, Result, Warning, text};
+use tritpack_ternary::{Code, Error, Result, text};
 
 use super::cache::Cache;
 use super::selection::Snapshot;
-use crate::card;
-use crate::files::{CARD, has_gguf_name};
+use crate::Needed;
+use crate::files::has_gguf_name;
 
 /// Every checkpoint with a tokenizer has this file, so a cache without it is incomplete.
 const EXPECTED: &str = "tokenizer_config.json";
@@ -28,7 +28,7 @@ fn not_cached(what: &str) -> Error {
 }
 
 /// The place of the model at `path` in the cached revision.
-pub(super) fn find(cache: &Cache, path: &str, warnings: &mut Vec<Warning>) -> Result<PathBuf> {
+pub(super) fn find(cache: &Cache, path: &str, needed: Needed) -> Result<PathBuf> {
     let commit = cache.commit().ok_or_else(|| not_cached("it"))?;
     let folder = cache.snapshot(&commit);
     let require = |file: &str| match folder.join(file).exists() {
@@ -37,18 +37,12 @@ pub(super) fn find(cache: &Cache, path: &str, warnings: &mut Vec<Warning>) -> Re
     };
     let snapshot = |files| Snapshot { folder: folder.clone(), files, fetch: require };
     if let Some(files) = cache.listing(&commit) {
-        let snapshot = snapshot(files);
-        let place = snapshot.gather(path)?;
-        let card = place.join(CARD);
-        if !card.exists() && snapshot.files.iter().any(|file| folder.join(file) == card) {
-            warnings.push(card::unread("it is not in the cache"));
-        }
-        return Ok(place);
+        return snapshot(files).gather(path, needed);
     }
 
     // Without a listing, whatever seems wrong with the repository may be a gap in the cache.
     let present = cache.present(&commit);
-    let place = snapshot(present.clone()).gather(path).map_err(|_| not_cached("it"))?;
+    let place = snapshot(present.clone()).gather(path, needed).map_err(|_| not_cached("it"))?;
     if place.is_file() && has_gguf_name(&place.to_string_lossy()) {
         return Ok(place);
     }
@@ -61,12 +55,14 @@ pub(super) fn find(cache: &Cache, path: &str, warnings: &mut Vec<Warning>) -> Re
     }
     let unknown: Vec<_> = OPTIONAL.into_iter().filter(is_unknown).collect();
     if !unknown.is_empty() {
-        let message = format!(
-            "the cache does not say whether the repository has {}; if so, this is not the whole \
-             model. One run with the Hub in reach settles it",
-            text::list(unknown.iter().map(|file| format!("`{file}`")), "or")
+        let files = text::list(unknown.iter().map(|file| format!("`{file}`")), "or");
+        let message = format!("the cache does not say whether the repository has {files}");
+        let hint = format!(
+            "run the command once with the Hub in reach, or, if the cached model is whole, name \
+             `{}` itself",
+            place.display()
         );
-        warnings.push(Warning::new(Code::CacheUnconfirmed, message));
+        return Err(Error::refused(Code::NotCached, message, hint));
     }
     Ok(place)
 }

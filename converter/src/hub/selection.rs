@@ -1,13 +1,15 @@
 //! Which files of a repository are needed. Many hold their weights several times over.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use tritpack_ternary::{Code, Error, Result, text};
 
+use crate::Needed;
 use crate::checkpoint::read_config;
-use crate::container::{self, ENTRY_POINTS, Index};
+use crate::container::{Shards, holds_weights};
 use crate::files::{CARD, has_gguf_name, is_setting, same_model};
+use crate::graph::{Loader, code_files};
 use crate::storage::Declaration;
 
 /// A commit's files, and a way to bring each into `folder`.
@@ -19,18 +21,16 @@ pub(super) struct Snapshot<F> {
 
 impl<F: Fn(&str) -> Result<()>> Snapshot<F> {
     /// Fetches the model at `path`, which is a file, a folder or empty, and returns its place.
-    pub(super) fn gather(&self, path: &str) -> Result<PathBuf> {
+    pub(super) fn gather(&self, path: &str, needed: Needed) -> Result<PathBuf> {
         if !self.files.contains(path) {
-            return self.gather_folder(&if path.is_empty() {
-                String::new()
-            } else {
-                format!("{path}/")
-            });
+            let prefix = if path.is_empty() { String::new() } else { format!("{path}/") };
+            return self.gather_folder(&prefix, None, needed);
         }
         if has_gguf_name(path) {
             return self.gather_gguf(path);
         }
-        self.gather_folder(&path[..path.rfind('/').map_or(0, |slash| slash + 1)])?;
+        let (prefix, file) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
+        self.gather_folder(prefix, Some(file), needed)?;
         self.get(path)
     }
 
@@ -46,37 +46,44 @@ impl<F: Fn(&str) -> Result<()>> Snapshot<F> {
         self.files.iter().filter_map(move |file| file.strip_prefix(prefix))
     }
 
-    fn gather_folder(&self, prefix: &str) -> Result<PathBuf> {
-        let has = |file: &str| self.files.contains(&format!("{prefix}{file}"));
+    /// Fetches the model in the folder at `prefix`, in which the user may have `named` a file.
+    fn gather_folder(&self, prefix: &str, named: Option<&str>, needed: Needed) -> Result<PathBuf> {
+        let present: BTreeSet<String> = self.below(prefix).map(str::to_owned).collect();
         let get = |file: &str| self.get(&format!("{prefix}{file}")).map(drop);
         let folder = self.folder.join(prefix);
-        let mut entry = ENTRY_POINTS.into_iter().find(|entry| has(entry)).map(str::to_owned);
-        if has("config.json") && self.below(prefix).any(|file| file.ends_with(".safetensors")) {
-            get("config.json")?;
-            let config = read_config(&folder)?;
-            let declared = container::declared_weights(config.root())?;
-            entry = declared.map(|file| file.trim_start_matches("./").to_owned()).or(entry);
+        let is_weights =
+            |file: &String| file.ends_with(".safetensors") || file.starts_with("pytorch_model");
+        let is_checkpoint = match needed {
+            Needed::Model => {
+                present.iter().any(is_weights)
+                    || named.is_some_and(|file| holds_weights(file.as_ref()))
+            }
+            Needed::Tokenizer => present.iter().any(|file| is_setting(file)),
+        };
+        if !is_checkpoint && !present.contains("adapter_config.json") {
+            match &self.ggufs(prefix)[..] {
+                [only] => return self.gather_gguf(only),
+                [_, _, ..] => return Err(self.missing("it holds several models")),
+                [] if present.is_empty() => {
+                    return Err(
+                        self.missing(&format!("it has no `{}`", prefix.trim_end_matches('/')))
+                    );
+                }
+                [] => {}
+            }
         }
-        if entry.is_none() && !has("adapter_config.json") {
-            return match &self.ggufs(prefix)[..] {
-                [only] => self.gather_gguf(only),
-                [] if self.below(prefix).next().is_some() => Err(container::no_weights()),
-                [] => Err(self.missing(&format!("it has no `{}`", prefix.trim_end_matches('/')))),
-                _ => Err(self.missing("it holds several models")),
-            };
+        present.iter().filter(|file| is_setting(file)).try_for_each(|file| get(file))?;
+        if needed == Needed::Tokenizer {
+            return Ok(folder);
         }
-        self.below(prefix).filter(|file| is_setting(file)).try_for_each(get)?;
-        // A model is whole without its card, which earlier releases did not put in the cache.
-        if has(CARD) {
-            get(CARD).or_else(|e| if e.id() == Code::NotCached { Ok(()) } else { Err(e) })?;
-        }
+        let config = read_config(&folder, named)?;
+        // A model's own code is never run, but whether it is there decides what the model is.
+        let others = code_files(config.root()).map(|(_, file)| file).chain([CARD.to_owned()]);
+        others.filter(|file| present.contains(file)).try_for_each(|file| get(&file))?;
         // What the settings alone rule out is refused before gigabytes are fetched for it.
-        Declaration::read(read_config(&folder)?.root())?;
-        let entry = entry.ok_or_else(container::no_weights)?;
-        get(&entry)?;
-        if container::is_index(Path::new(&entry)) {
-            Index::read(&folder, &entry)?.shards().into_iter().try_for_each(get)?;
-        }
+        Declaration::read(config.root(), Loader::Transformers)?;
+        let shards = Shards::find(&folder, &present, config.root(), named, get)?;
+        shards.files.iter().try_for_each(|file| get(file))?;
         Ok(folder)
     }
 

@@ -3,11 +3,9 @@
 //! A parsed value cannot hold such a number, so it becomes `{"__float__": "Infinity"}`. That is
 //! also how transformers 5 saves one.
 
-use serde_json::Value;
+use tritpack_ternary::json::NON_FINITE_TAG;
 
 use super::census::Quoting;
-
-const TAG: &str = "__float__";
 
 /// `text` with each such number tagged, if it has any.
 pub(super) fn tag(text: &str) -> Option<String> {
@@ -21,7 +19,7 @@ pub(super) fn tag(text: &str) -> Option<String> {
         }
         if let Some(name) = text.get(word_start..place).and_then(name_of_word) {
             tagged += &text[copied..word_start];
-            tagged += &format!(r#"{{"{TAG}":"{name}"}}"#);
+            tagged += &format!(r#"{{"{NON_FINITE_TAG}":"{name}"}}"#);
             copied = place;
         }
         word_start = place + 1;
@@ -37,9 +35,4 @@ fn name_of_word(word: &str) -> Option<&str> {
     let is_digits = word.ends_with(|c: char| c.is_ascii_digit());
     let number = word.parse::<f64>().ok().filter(|number| is_digits && number.is_infinite())?;
     Some(if number < 0.0 { "-Infinity" } else { "Infinity" })
-}
-
-/// How Python writes `value`, if it is such a number.
-pub(super) fn name(value: &Value) -> Option<&str> {
-    value.get(TAG)?.as_str()
 }

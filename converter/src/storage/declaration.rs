@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use tritpack_ternary::{Code, Error, Result, Warning};
 
 use super::exemptions::Exemptions;
-use crate::classes::Class::Honoured;
-use crate::classes::KeyTable;
-use crate::graph::{class, plain_name};
+use crate::graph::{Loader, class, plain_name, report_unknown};
 use crate::json::Node;
+use tritpack_ternary::classes::Class::Honoured;
+use tritpack_ternary::classes::KeyTable;
 
 /// The keys of transformers' `BitNetQuantConfig`, and of MLX's settings.
 const QUANTIZATION: KeyTable = KeyTable {
@@ -49,13 +49,17 @@ pub(crate) struct Declaration<'a> {
 }
 
 impl<'a> Declaration<'a> {
-    pub(crate) fn read(config: Node<'a>) -> Result<Self> {
+    pub(crate) fn read(config: Node<'a>, loader: Loader) -> Result<Self> {
         let settings = config.at("quantization_config");
-        let masters = class::of(config).is_ok_and(|class| class.has_masters);
+        let class = class::of(config).ok();
+        let masters = class.is_some_and(|class| class.has_masters);
+        // Quantizing with mlx-lm overwrites the settings that would declare this.
+        let is_packed =
+            class.and_then(|class| loader.mlx_class(class)).is_some_and(|mlx| mlx.is_packed);
         let mlx = config.at("quantization").or(settings);
         let modules = mlx.members().filter(|member| member.value.is_object());
         let mut declaration = Self {
-            convention: None,
+            convention: is_packed.then_some(Convention::Multiplier),
             masters,
             mlx,
             mlx_modules: modules.map(|module| (plain_name(module.key), module)).collect(),
@@ -92,14 +96,14 @@ impl<'a> Declaration<'a> {
         Ok(declaration)
     }
 
-    /// Refuses the settings that are not supported, and warns of those that are not known.
-    pub(crate) fn review(&self, warnings: &mut Vec<Warning>) -> Result<()> {
+    /// Refuses the settings in `config` that are not supported, and reports those that are not known.
+    pub(crate) fn review(&self, config: Node, warnings: &mut Vec<Warning>) -> Result<()> {
         let mut sections = vec![self.settings, self.mlx];
         sections.dedup_by_key(|section| section.value);
         for section in sections {
             // MLX lists a module that is quantized otherwise, or not at all, under its name.
             let is_module = |key: &str| key.contains('.') || key == "lm_head";
-            QUANTIZATION.review_all_but(section, is_module, warnings)?;
+            report_unknown(&QUANTIZATION.unknown_keys(&section, is_module)?, config, warnings);
             let norms = section.at("use_rms_norm");
             if norms.get_or(false)? && self.input_norm_epsilon.is_none() {
                 return Err(norms.unsupported(Code::UnsupportedSetting));

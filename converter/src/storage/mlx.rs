@@ -35,7 +35,8 @@ pub(super) fn tensor(
         return Err(setting("mode").unsupported(Code::UnsupportedQuantization));
     }
     if !matches!(bits, 2 | 4 | 8) {
-        return Err(setting("bits").unsupported(Code::UnsupportedQuantization));
+        let hint = "use the checkpoint of floats, or the GGUF, that these codes were made from";
+        return Err(setting("bits").unsupported(Code::UnsupportedQuantization).with_hint(hint));
     }
     let shape = unpacked_shape(codes, bits)?;
     let columns = shape.columns();
@@ -213,7 +214,13 @@ mod tests {
         };
         let settings = serde_json::json!({"bits": 3, "w": {"bits": bits}, "group_size": 32 / bits});
         let config = Document::parse("", &format!(r#"{{"quantization": {settings}}}"#)).unwrap();
-        tensor("w", &codes, pair, &Declaration::read(config.root()).unwrap()).unwrap()
+        tensor(
+            "w",
+            &codes,
+            pair,
+            &Declaration::read(config.root(), crate::graph::Loader::Mlx).unwrap(),
+        )
+        .unwrap()
     }
 
     #[test]

@@ -9,17 +9,23 @@ mod packed;
 use std::collections::BTreeMap;
 
 use rayon::prelude::*;
-use tritpack_ternary::absmean::{self, Absmean};
+use tritpack_ternary::quantize::{clip, quantize, quantize_as_torch};
 use tritpack_ternary::recover::{Evidence, try_recover};
-use tritpack_ternary::{Code, Encoding, Error, Progress, Result, Role, Tensor, views};
+use tritpack_ternary::{
+    Absmean, Code, Encoding, Error, Progress, Result, Role, Rule, Shape, Tensor, views,
+};
 
 use crate::container::{Element, Stored};
+use crate::graph::is_foreign_matrix;
 use declaration::Convention;
 pub(crate) use declaration::Declaration;
 pub(crate) use packed::drop_padding;
 
 /// What follows a module's name in the tensors that only serve its `weight`.
 const COMPANIONS: [&str; 5] = ["weight_scale", "weight_clip_val", "scales", "biases", "row_alpha"];
+
+/// The rule of the layers that a config declares to hold master weights.
+const DECLARED_RULE: Rule = Rule::Absmean(Absmean::Tensor);
 
 /// Whether a ternary model must have `tensor` in trits. The rates and decays of a delta-net are a
 /// thousandth of its weights, and Bonsai 2 keeps them as floats.
@@ -44,7 +50,7 @@ pub(crate) enum Kind {
     /// As master weights with ParetoQ's clip values.
     Clipped,
     /// As master weights, says the user.
-    Requested(Absmean),
+    Requested(Rule),
 }
 
 impl Kind {
@@ -55,18 +61,20 @@ impl Kind {
             Self::Recovered => ("recovered".into(), "already-ternary floats"),
             Self::Packed => ("unpacked".into(), "trits packed by transformers"),
             Self::Mlx => ("unpacked".into(), "MLX 2-bit codes"),
-            Self::Masters => (format!("absmean-{}", Absmean::Tensor), "master weights"),
+            Self::Masters => (DECLARED_RULE.name(), "master weights"),
             Self::Clipped => ("clip-row".into(), "master weights with clip values"),
-            Self::Requested(rule) => (format!("absmean-{rule}"), "floats that are not ternary"),
+            Self::Requested(rule) => (rule.name(), "floats that are not ternary"),
         })
     }
 }
 
-/// Every tensor under its source's name, with its companions folded in.
+/// Every tensor under its source's name, with its companions folded in. Unless the model
+/// `has_graph`, `rule` also rounds the matrices whose names say nothing.
 pub(crate) fn read(
     mut stored: BTreeMap<String, Stored>,
     declaration: &Declaration,
-    absmean: Option<Absmean>,
+    rule: Option<Rule>,
+    has_graph: bool,
     progress: &Progress,
 ) -> Result<Vec<(Tensor, Kind)>> {
     // Old transformers saved these tables, which follow from the config.
@@ -85,7 +93,7 @@ pub(crate) fn read(
     };
     let weights: Vec<_> = stored.iter().filter(|(name, _)| !is_companion(name)).collect();
     progress.begin("opening the checkpoint", weights.len() as u64);
-    let reader = Reader { stored: &stored, declaration, absmean };
+    let reader = Reader { stored: &stored, declaration, rule, has_graph };
     let tensors = weights.into_par_iter().map(|(name, stored)| {
         progress.advance(1)?;
         reader.tensor(name, stored).map_err(|e| e.in_tensor(name))
@@ -97,7 +105,8 @@ pub(crate) fn read(
 struct Reader<'a> {
     stored: &'a BTreeMap<String, Stored>,
     declaration: &'a Declaration<'a>,
-    absmean: Option<Absmean>,
+    rule: Option<Rule>,
+    has_graph: bool,
 }
 
 impl Reader<'_> {
@@ -130,31 +139,41 @@ impl Reader<'_> {
         let tensor = stored.plain(name)?;
         let role = tensor.role();
         let bytes = &stored.bytes;
+        let is_foreign = self.rule.is_some() && !self.has_graph && is_foreign_matrix(&tensor);
         // In a mask, or in a narrow matrix of unknown use, equal magnitudes would prove nothing.
         let is_matrix =
             name.ends_with(".weight") && stored.shape.rows() > 1 && stored.shape.columns() >= 32;
         let float = tensor.encoding().and_then(|encoding| encoding.float());
-        let Some(float) = float.filter(|_| role != Role::Other || is_matrix) else {
+        let Some(float) = float.filter(|_| role != Role::Other || is_matrix || is_foreign) else {
             return Ok((tensor, Kind::Dense));
         };
         if self.declaration.exempts(name) {
             return Ok((tensor, Kind::Dense));
         }
         if self.declaration.masters && (role.is_projection() || role == Role::Head) {
-            return Ok((absmean::quantize(&tensor, bytes, float, Absmean::Tensor), Kind::Masters));
+            return Ok((quantize(&tensor, bytes, float, DECLARED_RULE), Kind::Masters));
         }
         // A projection that stops being ternary further on is refused then. Any other tensor has
         // another reading to fall back on, which must be chosen now.
         let must_be_ternary = must_be_ternary(&tensor);
-        let has_one_reading = must_be_ternary && self.absmean.is_none();
+        let has_one_reading = must_be_ternary && self.rule.is_none();
         let evidence = if has_one_reading { Evidence::Sample } else { Evidence::Whole };
-        Ok(match (try_recover(&tensor, bytes, evidence)?, self.absmean) {
+        // BitNet's layers say themselves which matrices are ternary.
+        let is_open = !self.declaration.rounds_activations();
+        let applies =
+            |rule: &Rule| must_be_ternary || is_foreign || (is_open && rule.also_rounds(role));
+        Ok(match (try_recover(&tensor, bytes, evidence)?, self.rule.filter(applies)) {
             (Some(recovered), _) => (recovered, Kind::Recovered),
-            _ if !must_be_ternary => (tensor, Kind::Dense),
-            (None, Some(rule)) => {
-                (absmean::quantize(&tensor, bytes, float, rule), Kind::Requested(rule))
+            // A convolution is rounded as one matrix, and not as a stack of experts.
+            (None, Some(rule)) if is_foreign && !name.contains("expert") => {
+                let shape = Shape::of(&[tensor.shape.rows(), tensor.shape.columns()])?;
+                let matrix =
+                    quantize_as_torch(&Tensor { shape, ..tensor.clone() }, bytes, float, rule)?;
+                (tensor.with_data(matrix.data), Kind::Requested(rule))
             }
-            (None, None) => (tensor, Kind::NotTernary),
+            (None, Some(rule)) => (quantize(&tensor, bytes, float, rule), Kind::Requested(rule)),
+            (None, None) if must_be_ternary => (tensor, Kind::NotTernary),
+            (None, None) => (tensor, Kind::Dense),
         })
     }
 
@@ -163,7 +182,7 @@ impl Reader<'_> {
         let Some(convention) = self.declaration.convention else {
             let message = "it has a `weight_scale`, but `config.json` does not declare packed \
                            weights, so that could multiply or divide";
-            let hint = "use the `quantization_config` that was saved with these weights";
+            let hint = "put the `config.json` that was saved with these weights beside them";
             return Err(Error::refused(Code::Inconsistent, message, hint));
         };
         if scale.shape.weights() != 1 {
@@ -204,7 +223,7 @@ impl Reader<'_> {
             let message = "it is not floats with one `weight_clip_val` for each row";
             return Err(Error::damaged(Code::Inconsistent, message));
         };
-        let mut tensor = absmean::clip(&tensor, &stored.bytes, float, clips.values()?);
+        let mut tensor = clip(&tensor, &stored.bytes, float, clips.values()?);
         tensor.cost = tensor.cost.with_scales(clips.cost.bytes());
         Ok((tensor, Kind::Clipped))
     }

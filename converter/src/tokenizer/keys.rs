@@ -5,9 +5,9 @@ use serde_json::{Map, Value};
 use tritpack_ternary::{Result, Warning};
 
 use super::UNSUPPORTED;
-use crate::classes::Class::{self, Harmless, Honoured, RefusedUnless};
-use crate::classes::{KeyTable, Neutral};
 use crate::json::Node;
+use tritpack_ternary::classes::Class::{self, Harmless, Honoured, RefusedUnless};
+use tritpack_ternary::classes::{KeyTable, Neutral};
 
 const fn table(rows: &'static [(Class, &'static [&'static str])]) -> KeyTable {
     KeyTable { refusal: UNSUPPORTED, rows }

@@ -64,15 +64,17 @@ enum Wrapping {
     Expected,
 }
 
-/// Reads the tokenizer in `folder`, for an embedding of `rows` rows where that is known.
+/// Reads the tokenizer in `folder` for the model in `model_folder`, whose embedding has `rows` rows
+/// where that is known.
 pub(crate) fn read(
     folder: &Path,
+    model_folder: &Path,
     config: Node,
     rows: Option<usize>,
     warnings: &mut Vec<Warning>,
 ) -> Result<Vocabulary> {
     let mut found = Vec::new();
-    let vocabulary = assemble(folder, config, rows, &mut found);
+    let vocabulary = assemble(folder, model_folder, config, rows, &mut found);
     // A key that is new to us usually stands in every added token.
     let mut seen = HashSet::new();
     warnings.extend(found.into_iter().filter(|warning| seen.insert(warning.message.clone())));
@@ -83,6 +85,7 @@ pub(crate) fn read(
 
 fn assemble(
     folder: &Path,
+    model_folder: &Path,
     config: Node,
     rows: Option<usize>,
     warnings: &mut Vec<Warning>,
@@ -123,8 +126,11 @@ fn assemble(
     let configured_bos = configured_bos.filter_map(|id| generation::token_id(id, &tokens)).last();
     let asks_for_bos = templates.iter().any(|(_, template)| template.contains("bos_token"));
     let own_stops = [last, eos].into_iter().flatten();
+    // How a model generates is its own affair, even where its tokenizer is another's.
+    let has_own = is_present(&model_folder.join("generation_config.json"));
+    let generation_folder = if has_own { model_folder } else { folder };
     let mut vocabulary = Vocabulary {
-        stops: generation::stops(folder, config, own_stops, &tokens, warnings)?,
+        stops: generation::stops(generation_folder, config, own_stops, &tokens, warnings)?,
         tokens,
         kinds,
         segmenter,

@@ -69,12 +69,12 @@ impl<'a> File<'a> {
     }
 
     pub(super) fn has_own_head(&self) -> bool {
-        self.is(|model| !model.tied)
+        self.is(|model| !model.settings.tied)
     }
 
     /// Whether some layer's heads do not add up to the model's width.
     pub(super) fn has_odd_heads(&self) -> bool {
-        self.is(|model| model.attentions().any(|a| a.heads * a.head_size != model.width))
+        self.is(|model| model.attentions().any(|a| a.heads * a.head_size != model.settings.width))
     }
 
     pub(super) fn has_window(&self) -> bool {
@@ -98,8 +98,9 @@ impl<'a> File<'a> {
     pub(super) fn has_other_multipliers(&self) -> bool {
         let values = |m: Multipliers| [m.embedding, m.residual, m.logit_divisor];
         self.is(|model| {
-            let usual = crate::keys::usual_multipliers(model.layers.len(), model.width);
-            let mut pairs = values(model.multipliers).into_iter().zip(values(usual));
+            let usual =
+                tritpack_ternary::minicpm_multipliers(model.layers.len(), model.settings.width);
+            let mut pairs = values(model.settings.multipliers).into_iter().zip(values(usual));
             pairs.any(|(found, usual)| (found / usual - 1.0).abs() >= 1e-6)
         })
     }
@@ -118,10 +119,6 @@ impl<'a> File<'a> {
 
     /// Whether no one interval says which layers have attention, and which a delta-net.
     pub(super) fn has_uneven_layers(&self) -> bool {
-        self.is(|model| {
-            let attends = || model.layers.iter().map(|layer| layer.attention().is_some());
-            let interval = attends().take_while(|attends| !attends).count() + 1;
-            attends().zip(1..).any(|(attends, number)| attends != (number % interval == 0))
-        })
+        self.is(|model| model.settings.attention_interval().is_none())
     }
 }

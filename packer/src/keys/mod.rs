@@ -8,7 +8,6 @@ pub(crate) mod split;
 mod tokenizer_classes;
 pub(crate) mod vocabulary;
 
-pub(crate) use architecture::usual_multipliers;
 use tritpack_ternary::{Metadata, Model, Value, general};
 
 use crate::header::{ALIGNMENT, ALIGNMENT_KEY};

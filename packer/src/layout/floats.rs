@@ -2,7 +2,7 @@
 
 use tritpack_ternary::{Band, Cost, Float, Result, Shape, Survey, simd};
 
-use super::{Fit, Layout, Misfit, Packer, f16_error};
+use super::{Encoder, Fit, Misfit, Packer, f16_error};
 
 pub(crate) struct Floats {
     float: Float,
@@ -18,7 +18,7 @@ pub(crate) fn of(float: Float) -> &'static Floats {
     ALL.into_iter().find(|floats| floats.float == float).expect("every float is listed")
 }
 
-impl Layout for Floats {
+impl Encoder for Floats {
     fn name(&self) -> &'static str {
         self.float.encoding().name
     }

@@ -1,7 +1,7 @@
 //! How trits and scales become bytes, one file per layout.
 //!
 //! A type that a GGUF may hold is a [`Packed`] with a row in [`TYPES`]. A format that we write is
-//! a [`Layout`] with a row in the table of formats.
+//! a [`Encoder`] with a row in the table of formats.
 
 pub(crate) mod bitcos;
 pub(crate) mod floats;
@@ -20,6 +20,10 @@ mod prism;
 mod q1_0;
 
 use tritpack_ternary::{Band, Cost, Extent, Result, Shape, Span, Survey, Ternary};
+
+/// The largest share by which F16 may move a scale. Normal values move by 0.05% at most, and this
+/// lets absmean's floor of 1e-5 through as well.
+pub const SCALE_TOLERANCE: f32 = 0.01;
 
 /// The ternary types that are read. Where two share an id, the first is the one that we write.
 pub(crate) static TYPES: &[&dyn Packed] = &[
@@ -55,7 +59,7 @@ pub(crate) trait Packed: Sync {
 }
 
 /// A format, for writing.
-pub(crate) trait Layout: Sync {
+pub(crate) trait Encoder: Sync {
     fn name(&self) -> &'static str;
     /// The value of `general.file_type`.
     fn file_type(&self) -> Option<u32>;
@@ -119,10 +123,8 @@ impl From<String> for Misfit {
 
 /// The error of rounding a tensor's scales to F16, unless that would be more than rounding.
 fn f16_error(survey: &Survey) -> Result<f32, Misfit> {
-    // Normal values move by 0.05% at most. This lets absmean's floor of 1e-5 through as well.
-    const TOLERANCE: f32 = 0.01;
     let scales = survey.scales;
-    if scales.f16_error <= TOLERANCE {
+    if scales.f16_error <= SCALE_TOLERANCE {
         return Ok(scales.f16_error);
     }
     let (size, scale) =

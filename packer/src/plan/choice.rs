@@ -7,7 +7,7 @@ use tritpack_ternary::{
 
 use super::{PlanOptions, map_tensors};
 use crate::Format;
-use crate::layout::{Fit, Layout, Misfit, floats};
+use crate::layout::{Encoder, Fit, Misfit, floats};
 
 /// How one tensor is stored.
 pub(crate) struct Choice {
@@ -19,7 +19,7 @@ pub(crate) struct Choice {
 }
 
 pub(crate) struct Packing {
-    pub layout: &'static dyn Layout,
+    pub layout: &'static dyn Encoder,
     pub survey: Survey,
 }
 
@@ -38,7 +38,7 @@ fn copy(tensor: &Tensor) -> Choice {
     Choice { fit, type_name: encoding.name, packing: None }
 }
 
-fn pack(tensor: &Tensor, survey: &Survey, layout: &'static dyn Layout) -> Result<Choice, Misfit> {
+fn pack(tensor: &Tensor, survey: &Survey, layout: &'static dyn Encoder) -> Result<Choice, Misfit> {
     if tensor.role() == Role::Embedding && !layout.holds_embeddings() {
         return Err("its engine misreads an embedding of this type".to_owned().into());
     }
@@ -56,7 +56,7 @@ fn exact(
 ) -> Result<Choice, Misfit> {
     let Some(survey) = survey else { return Ok(copy(tensor)) };
     pack(tensor, survey, format.layout()).or_else(|misfit| {
-        let floats: &dyn Layout = floats::of(survey.scales.narrowest());
+        let floats: &dyn Encoder = floats::of(survey.scales.narrowest());
         let floats = tensor.role().is_vocabulary().then_some(floats);
         let mut others = fallback.map(Format::layout).into_iter().chain(floats);
         others.find_map(|layout| pack(tensor, survey, layout).ok()).ok_or(misfit)

@@ -14,7 +14,7 @@ pub(crate) use self::choice::Choice;
 pub use self::engines::Alternative;
 pub(crate) use self::parts::Parts;
 pub use self::tokenizer::as_engines_read;
-use crate::layout::{Layout, floats};
+use crate::layout::{Encoder, floats};
 use crate::{EngineBuild, Format};
 
 /// Calls `work` on every tensor and its index, in parallel. The largest start first, so that no

@@ -13,7 +13,7 @@ use crate::keys::{self, digests};
 use crate::layout::bitcos::{self, Listing};
 
 /// One file.
-pub(crate) struct Part {
+pub(crate) struct PlannedPart {
     /// The model's tensors that it holds.
     tensors: Range<usize>,
     data_start: u64,
@@ -26,7 +26,7 @@ pub(crate) struct Parts {
     description: Encoded,
     /// For each tensor of the model, its pieces.
     entries: Vec<Vec<Entry>>,
-    parts: Vec<Part>,
+    parts: Vec<PlannedPart>,
 }
 
 /// Where a piece goes.
@@ -130,7 +130,7 @@ impl Parts {
             let metadata = split_keys + if part == 0 { leading } else { 0 };
             let data_start = header::size(metadata, self.entries[tensors.clone()].iter().flatten());
             limits::HEADER_BYTES.check(data_start)?;
-            self.parts.push(Part { tensors, data_start, bytes: data_start + offset });
+            self.parts.push(PlannedPart { tensors, data_start, bytes: data_start + offset });
         }
         Ok(())
     }
@@ -140,7 +140,7 @@ impl Parts {
         Encoded::new(&digests::write(&self.description, &entries, digests.take(entries.len())))
     }
 
-    pub(crate) fn iter(&self) -> std::slice::Iter<'_, Part> {
+    pub(crate) fn iter(&self) -> std::slice::Iter<'_, PlannedPart> {
         self.parts.iter()
     }
 

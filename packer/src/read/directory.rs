@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use tritpack_ternary::{Code, Encoding, Error, Extent, ReadAt, Result, Shape};
 
-use super::parts::Part;
+use super::parts::OpenPart;
 use super::{Stored, owners};
 use crate::header::{Entry, invalid};
 use crate::keys::digests::Recorded;
@@ -45,7 +45,7 @@ impl Kind {
 
 /// A tensor and the room that it has, up to the next one or the end of its file.
 struct Slot<'a> {
-    part: &'a Part,
+    part: &'a OpenPart,
     entry: &'a Entry,
     start: u64,
     room: u64,
@@ -63,12 +63,12 @@ impl Slot<'_> {
     }
 }
 
-fn data_start(part: &Part) -> u64 {
+fn data_start(part: &OpenPart) -> u64 {
     part.header_end.next_multiple_of(part.alignment)
 }
 
 /// The slots of a part, in the order of its directory.
-fn slots(part: &Part) -> Vec<Slot<'_>> {
+fn slots(part: &OpenPart) -> Vec<Slot<'_>> {
     let mut slots: Vec<Slot> = (part.entries.iter())
         .map(|entry| {
             let start = data_start(part).saturating_add(entry.offset);
@@ -130,7 +130,7 @@ fn settle(id: u32, slots: &[&Slot], we_wrote_it: bool) -> Result<Kind> {
 
 /// Every tensor of `parts`, and the stretches that lie between them.
 pub(super) fn locate(
-    parts: &[Part],
+    parts: &[OpenPart],
     recorded: &HashMap<&str, Recorded>,
 ) -> Result<(Vec<Stored>, Vec<Extent>)> {
     let slots: Vec<Slot> = parts.iter().flat_map(slots).collect();

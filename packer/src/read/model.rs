@@ -4,16 +4,19 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use tritpack_ternary::absmean::{self, Absmean};
+use tritpack_ternary::graph_keys::names::ARCHITECTURE;
+use tritpack_ternary::quantize::quantize;
 use tritpack_ternary::recover::{Evidence, try_recover};
-use tritpack_ternary::{Change, Code, Data, Error, Model, Result, Shape, Tensor, text, views};
+use tritpack_ternary::{
+    Change, Code, Data, Error, Model, Result, Rule, Shape, Tensor, Value, text, views,
+};
 
 use super::directory::Kind;
 use super::{Gguf, Stored};
 use crate::header::invalid;
 use crate::keys::{FILE_TYPE, architecture, provenance, vocabulary};
 use crate::layout::bitcos::{self, Listing};
-use crate::layout::{Layout, TYPES, floats};
+use crate::layout::{Encoder, TYPES, floats};
 use crate::names;
 
 /// How a tensor came by its trits, the most telling last.
@@ -22,41 +25,46 @@ enum Origin {
     None,
     Recovered,
     Unpacked,
-    Absmean,
+    Rounded,
 }
 
 impl Gguf {
-    /// The model that the file holds. `absmean` quantizes projections that are ordinary floats.
-    pub fn model(&self, absmean: Option<Absmean>) -> Result<Model> {
-        self.build(absmean).map_err(|e| e.in_file(&self.files[0]))
+    /// The model that the file holds. `rule` rounds matrices that are ordinary floats.
+    pub fn model(&self, rule: Option<Rule>) -> Result<Model> {
+        self.build(rule).map_err(|e| e.in_file(&self.files[0]))
     }
 
-    fn build(&self, absmean: Option<Absmean>) -> Result<Model> {
-        let (tensors, origin) = self.tensors(absmean)?;
-        let mut tensors = fold_multipliers(tensors)?;
+    /// Whether it has a model's weights under their own names, and nothing else.
+    pub fn is_weights_only(&self) -> bool {
+        self.metadata.value(ARCHITECTURE).and_then(Value::as_str) == Some(Model::WEIGHTS_ONLY)
+    }
+
+    fn build(&self, rule: Option<Rule>) -> Result<Model> {
+        let (mut tensors, origin) = self.tensors(rule)?;
         let metadata = &self.metadata;
         let mut warnings = self.warnings.clone();
+        let (architecture, vocabulary) = if self.is_weights_only() {
+            (Err(Error::weights_only()), Err(Error::weights_only()))
+        } else {
+            tensors = fold_multipliers(tensors)?;
+            let architecture = architecture::read(metadata, &mut tensors, &mut warnings);
+            let vocabulary = vocabulary::read(metadata, &mut warnings);
+            let vocabulary = vocabulary.and_then(|vocabulary| {
+                architecture.iter().try_for_each(|graph| graph.check_vocabulary(&vocabulary))?;
+                Ok(Arc::new(vocabulary))
+            });
+            (architecture, vocabulary)
+        };
+        let found = if origin == Origin::Unpacked { "unpacked" } else { "recovered" };
+        let mut provenance = provenance::read(metadata, names::file_name(&self.path), found)?;
         let family = architecture::named_family(metadata);
-        let architecture = architecture::read(metadata, &mut tensors, &mut warnings);
-        let vocabulary = vocabulary::read(metadata, &mut warnings).and_then(|vocabulary| {
-            match (vocabulary.tokens.len(), &architecture) {
-                (tokens, Ok(architecture)) if tokens != architecture.vocabulary => {
-                    let rows = architecture.vocabulary;
-                    let message = format!("it has {tokens} tokens, but {rows} rows of embedding");
-                    Err(Error::damaged(Code::Inconsistent, message))
-                }
-                _ => Ok(Arc::new(vocabulary)),
-            }
-        });
-        let rule = if origin == Origin::Unpacked { "unpacked" } else { "recovered" };
-        let mut provenance = provenance::read(metadata, names::file_name(&self.path), rule)?;
         let mut activations = provenance::read_activations(metadata, family)?;
-        if let (Some(rule), Origin::Absmean) = (absmean, origin) {
+        if let (Some(rule), Origin::Rounded) = (rule, origin) {
             activations = rule.activations().unwrap_or(activations);
-            provenance.rule = format!("absmean-{rule}");
-            provenance.record(&Change::Absmean(rule), "ordinary floats were made ternary");
+            provenance.rule = rule.name();
+            provenance.record(&Change::Rounded(rule), "ordinary floats were made ternary");
         }
-        Ok(Model {
+        let mut model = Model {
             name: self.name(),
             storage: match main_type(&tensors) {
                 Some(name) => format!("GGUF, {name}"),
@@ -74,11 +82,13 @@ impl Gguf {
             files: self.files.clone(),
             file_bytes: self.file_bytes,
             warnings,
-        })
+        };
+        model.ignore_settings(&[]);
+        Ok(model)
     }
 
     /// The model's tensors in the file's order. A BITCOS one stands where its presence bits do.
-    fn tensors(&self, absmean: Option<Absmean>) -> Result<(Vec<Tensor>, Origin)> {
+    fn tensors(&self, rule: Option<Rule>) -> Result<(Vec<Tensor>, Origin)> {
         let mut unclaimed: HashMap<&str, usize> =
             self.stored.iter().enumerate().map(|(place, s)| (s.name.as_str(), place)).collect();
         let mut tensors = BTreeMap::new();
@@ -98,42 +108,47 @@ impl Gguf {
             tensors.insert(place, Ok((tensor, Origin::Unpacked)));
         }
         tensors.par_extend(unclaimed.into_par_iter().map(|(name, place)| {
-            (place, open_tensor(&self.stored[place], absmean).map_err(|e| e.in_tensor(name)))
+            (place, self.open_tensor(&self.stored[place], rule).map_err(|e| e.in_tensor(name)))
         }));
         let (tensors, origins): (_, Vec<Origin>) = tensors.into_values().collect::<Result<_>>()?;
         Ok((tensors, origins.into_iter().max().unwrap_or(Origin::None)))
     }
-}
 
-fn open_tensor(stored: &Stored, absmean: Option<Absmean>) -> Result<(Tensor, Origin)> {
-    let name = stored.name.clone();
-    let bytes = stored.bytes.clone();
-    let shape = Shape::new(stored.dimensions.iter().copied())?;
-    let tensor = match stored.kind {
-        Kind::Dense(encoding) => Tensor::dense(name, shape, encoding, bytes),
-        Kind::Packed(packed) => {
-            let cost = packed.cost(&shape).map_err(invalid)?;
-            let data = Data::Ternary(packed.open(bytes));
-            let tensor = Tensor { name, shape, data, stored_as: packed.label().name, cost };
-            return Ok((tensor, Origin::Unpacked));
-        }
-    };
-    let (role, Some(float)) = (tensor.role(), stored.float()) else {
-        return Ok((tensor, Origin::None));
-    };
-    // A sample will do only where a tensor that later proves not ternary would be refused anyway.
-    let evidence = match (role.is_projection(), absmean) {
-        (true, None) => Evidence::Sample,
-        (false, _) if !role.is_vocabulary() => return Ok((tensor, Origin::None)),
-        _ => Evidence::Whole,
-    };
-    Ok(match (try_recover(&tensor, &stored.bytes, evidence)?, absmean) {
-        (Some(recovered), _) => (recovered, Origin::Recovered),
-        (None, Some(rule)) if role.is_projection() => {
-            (absmean::quantize(&tensor, &stored.bytes, float, rule), Origin::Absmean)
-        }
-        (None, _) => (tensor, Origin::None),
-    })
+    fn open_tensor(&self, stored: &Stored, rule: Option<Rule>) -> Result<(Tensor, Origin)> {
+        let name = stored.name.clone();
+        let bytes = stored.bytes.clone();
+        let shape = Shape::new(stored.dimensions.iter().copied())?;
+        let tensor = match stored.kind {
+            Kind::Dense(encoding) => Tensor::dense(name, shape, encoding, bytes),
+            Kind::Packed(packed) => {
+                let cost = packed.cost(&shape).map_err(invalid)?;
+                let data = Data::Ternary(packed.open(bytes));
+                let tensor = Tensor { name, shape, data, stored_as: packed.label().name, cost };
+                return Ok((tensor, Origin::Unpacked));
+            }
+        };
+        let (role, Some(float)) = (tensor.role(), stored.float()) else {
+            return Ok((tensor, Origin::None));
+        };
+        // Without a graph, nothing says which matrices are projections.
+        let is_foreign_matrix =
+            self.is_weights_only() && tensor.shape.rows() > 1 && !tensor.is_named_as_buffer();
+        // A sample will do only where a tensor that later proves not ternary would be refused anyway.
+        let evidence = match (role.is_projection(), rule) {
+            (true, None) => Evidence::Sample,
+            (false, _) if !role.is_vocabulary() && !is_foreign_matrix => {
+                return Ok((tensor, Origin::None));
+            }
+            _ => Evidence::Whole,
+        };
+        Ok(match (try_recover(&tensor, &stored.bytes, evidence)?, rule) {
+            (Some(recovered), _) => (recovered, Origin::Recovered),
+            (None, Some(rule)) if role.is_projection() || rule.also_rounds(role) => {
+                (quantize(&tensor, &stored.bytes, float, rule), Origin::Rounded)
+            }
+            (None, _) => (tensor, Origin::None),
+        })
+    }
 }
 
 /// Folds each `X.scale` of one value into the scales of a ternary `X.weight`. Only some engines

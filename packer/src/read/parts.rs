@@ -10,7 +10,7 @@ use crate::header::{Entry, Header, KeyDigest, invalid};
 use crate::keys::split::Place;
 use crate::{compressed, names};
 
-pub(super) struct Part {
+pub(super) struct OpenPart {
     pub path: PathBuf,
     /// The size on disk.
     pub file_bytes: u64,
@@ -26,14 +26,14 @@ pub(super) struct Opened {
     /// The path without the mark of a part.
     pub whole: PathBuf,
     pub metadata: Metadata,
-    pub parts: Vec<Part>,
+    pub parts: Vec<OpenPart>,
 }
 
 fn open_part(
     path: &Path,
     progress: &Progress,
     warnings: &mut Vec<Warning>,
-) -> Result<(Part, Metadata, Option<Place>)> {
+) -> Result<(OpenPart, Metadata, Option<Place>)> {
     let file = Extent::whole(InputFile::open(path)?);
     let file_bytes = file.size();
     let read = || {
@@ -41,7 +41,8 @@ fn open_part(
         let Header { metadata, digests, entries, end, alignment } = Header::read(&content)?;
         let path = path.to_owned();
         let place = Place::read(&metadata)?;
-        let part = Part { path, file_bytes, content, digests, entries, header_end: end, alignment };
+        let part =
+            OpenPart { path, file_bytes, content, digests, entries, header_end: end, alignment };
         Ok((part, metadata, place))
     };
     read().map_err(|e: Error| e.in_file(path))

@@ -1,9 +1,9 @@
 //! Architectures and vocabularies through their metadata.
 
 use tritpack_ternary::{
-    Architecture, DeltaNet, Extent, Family, Feature, HeadOrder, Hyperparameters, LayerKind,
-    LayerParameters, Metadata, Multipliers, Rope, RopeScaling, Routing, SPLITS, Segmenter, Shape,
-    Tensor, TokenKind, Value, Vocabulary,
+    Architecture, DeltaNet, Extent, Family, HeadOrder, Hyperparameters, LayerKind, LayerParameters,
+    Metadata, Multipliers, Rope, RopeScaling, Routing, SPLITS, Segmenter, Shape, Tensor, TokenKind,
+    Value, Vocabulary,
 };
 
 use crate::header::{self, Encoded, Header};
@@ -24,10 +24,11 @@ fn tensors(architecture: &Architecture) -> Vec<Tensor> {
 
 /// A model whose two layers differ in every setting that can.
 fn example(family: &'static Family, scaling: RopeScaling) -> Architecture {
+    let has_key = |key| family.own.gguf_keys.contains(&key);
     let odd = Multipliers { embedding: 3.0, residual: 0.3, logit_divisor: 7.0 };
-    let routing = |used| family.has(Feature::Experts).then_some(Routing { count: 4, used });
-    let clamp = |limit| family.has(Feature::Clamp).then_some(limit);
-    let delta_net = family.has(Feature::DeltaNets).then_some(DeltaNet {
+    let routing = |used| has_key("expert_count").then_some(Routing { count: 4, used });
+    let clamp = |limit| has_key("swiglu_clamp_exp").then_some(limit);
+    let delta_net = has_key("ssm.state_size").then_some(DeltaNet {
         key_heads: 2,
         value_heads: 6,
         key_size: 3,
@@ -43,13 +44,13 @@ fn example(family: &'static Family, scaling: RopeScaling) -> Architecture {
         head_size: 8,
         norm_epsilon: 1e-6,
         rope: Rope {
-            width: if family.has(Feature::PartialRope) { 4 } else { 8 },
+            width: if has_key("rope.dimension_count") { 4 } else { 8 },
             pairing: family.gguf_pairing,
             base: 5e5,
             scaling,
             has_divisors: false,
         },
-        multipliers: if family.has(Feature::Multipliers) { odd } else { Multipliers::ONE },
+        multipliers: if has_key("logit_scale") { odd } else { Multipliers::ONE },
         tied: true,
         delta_net,
         layers: vec![
@@ -68,7 +69,7 @@ fn example(family: &'static Family, scaling: RopeScaling) -> Architecture {
                 heads: 4,
                 kv_heads: 2,
                 hidden: 8,
-                window: Some(5),
+                window: delta_net.is_none().then_some(5),
                 routing: routing(1),
             },
         ],
@@ -222,9 +223,11 @@ fn foreign(segmenter: Segmenter) -> Metadata {
 #[test]
 fn a_pre_tokenizer_that_engines_cannot_use_is_renamed_and_reads_the_same() {
     for (given, written) in
-        [(None, "gpt-2"), (Some("default"), "gpt-2"), (Some("falcon_e"), "falcon")]
+        [(None, "llama-bpe"), (Some("default"), "llama-bpe"), (Some("falcon_e"), "falcon")]
     {
         let mut metadata = foreign(byte_pairs("gpt2", false, false));
+        let tokens = ["a", "b", "ab", "<|begin_of_text|>", "</s>", "<|im_end|>"];
+        metadata.set_texts("tokenizer.ggml.tokens", tokens);
         metadata.retain(|key| key != "tokenizer.ggml.pre");
         given.inspect(|&pre| metadata.set_text("tokenizer.ggml.pre", pre));
         let before = vocabulary::read(&metadata, &mut Vec::new()).unwrap();

@@ -53,7 +53,7 @@ pub(super) struct Attention {
     /// Of each token in its text.
     positions: Vec<usize>,
     /// For each rope and each token, the sine and cosine of each pair.
-    turns: Vec<Vec<(f32, f32)>>,
+    rotations: Vec<Vec<(f32, f32)>>,
 }
 
 /// The cache of one KV head, with the tokens of the batch that it serves.
@@ -65,19 +65,20 @@ struct Served<'a> {
 
 impl Attention {
     pub fn new(frequencies: ByRope<Frequencies>) -> Self {
-        let turns = vec![Vec::new(); frequencies.count()];
-        Self { frequencies, positions: Vec::new(), turns }
+        let rotations = vec![Vec::new(); frequencies.count()];
+        Self { frequencies, positions: Vec::new(), rotations }
     }
 
     /// Works out the rotations of a new batch.
     pub fn begin(&mut self, batch: &Batch) {
         self.positions.clear();
-        self.turns.iter_mut().for_each(Vec::clear);
+        self.rotations.iter_mut().for_each(Vec::clear);
         for entry in &batch.entries {
             let positions = entry.positions();
-            for (rope, turns) in self.turns.iter_mut().enumerate() {
+            for (rope, rotations) in self.rotations.iter_mut().enumerate() {
                 let frequencies = self.frequencies.get(rope, entry.sequence.rope_class);
-                turns.extend(positions.clone().flat_map(|position| frequencies.turns(position)));
+                rotations
+                    .extend(positions.clone().flat_map(|position| frequencies.sin_cos(position)));
             }
             self.positions.extend(positions);
         }
@@ -105,7 +106,7 @@ impl Attention {
             step,
             heads,
             projected,
-            turns: &self.turns[step.rope],
+            rotations: &self.rotations[step.rope],
             epsilon: workers.epsilon,
         };
         self.store(workers, &source, &mut served)?;
@@ -229,7 +230,7 @@ struct Source<'a> {
     step: &'a Attend<Vector>,
     heads: Heads,
     projected: &'a [f32],
-    turns: &'a [(f32, f32)],
+    rotations: &'a [(f32, f32)],
     epsilon: f32,
 }
 
@@ -252,7 +253,7 @@ impl Source<'_> {
             floats::rms_norm(out, &norms[kind as usize], self.epsilon);
         }
         let rope = self.step.spec.rope;
-        rotate(&mut out[..rope.width], &self.turns[token * rope.width / 2..], rope.pairing);
+        rotate(&mut out[..rope.width], &self.rotations[token * rope.width / 2..], rope.pairing);
     }
 
     /// Cuts the output into tasks, row by row, and gives the cache that each reads.
@@ -286,18 +287,22 @@ impl Source<'_> {
     }
 }
 
-/// Turns each pair of a head.
-fn rotate(head: &mut [f32], turns: &[(f32, f32)], pairing: Pairing) {
-    let turn = |a: &mut f32, b: &mut f32, (sin, cos): (f32, f32)| {
+/// Rotates each pair of a head.
+fn rotate(head: &mut [f32], rotations: &[(f32, f32)], pairing: Pairing) {
+    let rotate_pair = |a: &mut f32, b: &mut f32, (sin, cos): (f32, f32)| {
         (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
     };
     match pairing {
         Pairing::Adjacent => {
-            head.as_chunks_mut().0.iter_mut().zip(turns).for_each(|([a, b], &by)| turn(a, b, by));
+            head.as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(rotations)
+                .for_each(|([a, b], &by)| rotate_pair(a, b, by));
         }
         Pairing::Halves => {
             let (low, high) = head.split_at_mut(head.len() / 2);
-            low.iter_mut().zip(high).zip(turns).for_each(|((a, b), &by)| turn(a, b, by));
+            low.iter_mut().zip(high).zip(rotations).for_each(|((a, b), &by)| rotate_pair(a, b, by));
         }
     }
 }

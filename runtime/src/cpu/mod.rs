@@ -12,7 +12,7 @@ mod workspace;
 
 use std::ops::Range;
 
-use tritpack_kernels::{Kernel, Layout, Pool, floats, probe};
+use tritpack_kernels::{ComputeLayout, Kernel, Pool, floats, probe};
 use tritpack_ternary::{
     Activations, Architecture, Model, Progress, Result, Slot, Tensor, TensorId,
 };
@@ -72,7 +72,7 @@ impl Cpu {
         let workers = Workers {
             pool,
             kernel,
-            epsilon: architecture.norm_epsilon,
+            epsilon: architecture.settings.norm_epsilon,
             hadamard: architecture.hadamard.clone(),
         };
         let attention = Attention::new(ByRope::load(model, &program.ropes, Ok)?);
@@ -81,7 +81,7 @@ impl Cpu {
             steps,
             footprint: weights.tally.footprint(kernel.name(), layout),
             rounding: weights.rounding(program, model.activations),
-            space: Workspace::new(workers, attention, ranks.clone(), architecture.width),
+            space: Workspace::new(workers, attention, ranks.clone(), architecture.settings.width),
             architecture,
         })
     }
@@ -92,10 +92,10 @@ fn faster_layout(
     pool: &mut Pool,
     kernel: Kernel,
     activations: Activations,
-) -> Result<Layout> {
+) -> Result<ComputeLayout> {
     let counts = shard.counts();
     if counts.total() < CACHED_TRITS {
-        return Ok(Layout::TwoBit);
+        return Ok(ComputeLayout::TwoBit);
     }
     probe::faster_layout(pool, kernel, counts.zero as f64 / counts.total() as f64, activations)
 }
@@ -162,14 +162,14 @@ impl Backend for Cpu {
 
     fn logits(&mut self, _: &Batch) -> Result<&[f32]> {
         let Workspace { ranks, logits, .. } = &mut self.space;
-        ranks.gather(logits, self.architecture.vocabulary, 1);
+        ranks.gather(logits, self.architecture.settings.vocabulary, 1);
         Ok(logits)
     }
 
     /// The ranks exchange only the best token of each.
     fn likeliest(&mut self, _: &Batch) -> Result<Vec<u32>> {
         let Workspace { ranks, logits, .. } = &self.space;
-        let share = ranks.share(self.architecture.vocabulary);
+        let share = ranks.share(self.architecture.settings.vocabulary);
         let own_best = |row: &[f32]| {
             let token = share.start + floats::argmax(&row[share.clone()]);
             let logit = if share.is_empty() { f32::MIN } else { row[token] };
@@ -177,7 +177,7 @@ impl Backend for Cpu {
             [logit, token as f32].repeat(ranks.count())
         };
         let mut bests: Vec<f32> =
-            logits.chunks(self.architecture.vocabulary).flat_map(own_best).collect();
+            logits.chunks(self.architecture.settings.vocabulary).flat_map(own_best).collect();
         ranks.gather(&mut bests, 2 * ranks.count(), 2);
         check_finite(&bests)?;
         let best_of_all = |row: &[[f32; 2]]| {

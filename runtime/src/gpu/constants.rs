@@ -49,7 +49,7 @@ impl<G: Gpu> Constants<G> {
         Ok(Self {
             embedding,
             embedding_matrix,
-            epsilon: architecture.norm_epsilon,
+            epsilon: architecture.settings.norm_epsilon,
             ropes,
             rotations,
         })

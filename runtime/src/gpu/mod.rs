@@ -56,7 +56,7 @@ impl<G: Gpu> GpuBackend<G> {
         footprint.adapter = gpu.adapter();
         let embedding = match steps.last() {
             _ if !G::EMBEDS => None,
-            Some(Step::Project(head)) if architecture.tied => {
+            Some(Step::Project(head)) if architecture.settings.tied => {
                 Some(head.branches[0].matrices.clone())
             }
             _ => Some(
@@ -66,7 +66,7 @@ impl<G: Gpu> GpuBackend<G> {
         let rounding = loader.rounding(program, model.activations);
         let batch_size = batch_size(&gpu, &architecture, program, &steps);
         let constants = Constants::load(&gpu, model, program, &shard, embedding)?;
-        let space = Workspace::new(gpu, constants, architecture.width)?;
+        let space = Workspace::new(gpu, constants, architecture.settings.width)?;
         Ok(Self { architecture, steps, batch_size, footprint, rounding, space })
     }
 }
@@ -151,10 +151,10 @@ impl<G: Gpu> Backend for GpuBackend<G> {
     }
 
     fn logits(&mut self, batch: &Batch) -> Result<&[f32]> {
-        self.space.logits(batch.wanted_rows().count(), self.architecture.vocabulary)
+        self.space.logits(batch.wanted_rows().count(), self.architecture.settings.vocabulary)
     }
 
     fn likeliest(&mut self, batch: &Batch) -> Result<Vec<u32>> {
-        self.space.likeliest(batch.wanted_rows().count(), self.architecture.vocabulary)
+        self.space.likeliest(batch.wanted_rows().count(), self.architecture.settings.vocabulary)
     }
 }

@@ -16,7 +16,7 @@ impl Program {
         let tensors = model.tensors_by_id()?;
         let mut lowering = Lowering { architecture, tensors, program: Self::default() };
         lowering.push(Step::Embed {
-            factor: architecture.multipliers.embedding,
+            factor: architecture.settings.multipliers.embedding,
             is_rotated: architecture.is_rotated(TensorId::outer(Slot::Embedding)),
         });
         for (index, layer) in architecture.layers.iter().enumerate() {
@@ -33,7 +33,7 @@ impl Program {
             Buffer::Residual,
             Some(TensorId::outer(Slot::OutputNorm)),
             &[architecture.head()],
-            Finish::Logits(1.0 / architecture.multipliers.logit_divisor),
+            Finish::Logits(1.0 / architecture.settings.multipliers.logit_divisor),
         );
         Ok(lowering.program)
     }
@@ -68,7 +68,12 @@ impl Lowering<'_> {
     }
 
     fn add_to_residual(&mut self, input: Buffer, norm: Option<TensorId>, matrix: TensorId) {
-        self.project(input, norm, &[matrix], Finish::Add(self.architecture.multipliers.residual));
+        self.project(
+            input,
+            norm,
+            &[matrix],
+            Finish::Add(self.architecture.settings.multipliers.residual),
+        );
     }
 
     fn rope(&mut self, wanted: Rope) -> usize {
@@ -134,7 +139,7 @@ impl Lowering<'_> {
             router: Matrices::Stacked(vec![id(Slot::Router)]),
             gated: self.branch(Matrices::Gated([Slot::ExpertGate, Slot::ExpertUp].map(id))),
             down: self.branch(Matrices::Stacked(vec![id(Slot::ExpertDown)])),
-            factor: self.architecture.multipliers.residual,
+            factor: self.architecture.settings.multipliers.residual,
         }));
     }
 }

@@ -87,7 +87,7 @@ pub struct Attend<V = TensorId> {
     pub layer: usize,
     /// The heads and the window.
     pub spec: Attention,
-    /// Which of [`Program::ropes`] turns the heads.
+    /// Which of [`Program::ropes`] rotates the heads.
     pub rope: usize,
     /// Of the queries, the keys and the values.
     pub biases: Option<[V; 3]>,
@@ -142,7 +142,7 @@ pub enum Step<V = TensorId, M = Matrices> {
     Embed {
         /// What the row is multiplied by.
         factor: f32,
-        /// Whether it must be turned back from the model's Hadamard rotation.
+        /// Whether it must be rotated back from the model's Hadamard rotation.
         is_rotated: bool,
     },
     /// See [`Projection`].

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use tritpack_bench::decode::{self, Rank, Report, Workload};
 use tritpack_bench::synthetic;
-use tritpack_runtime::{Engine, Settings};
-use tritpack_ternary::{Architecture, Code, Model};
+use tritpack_runtime::{Runner, Settings};
+use tritpack_ternary::{Code, Hyperparameters, Model};
 use tritpack_verify::layers::Trace;
 
 use super::render::table;
@@ -70,11 +70,11 @@ impl Arguments {
 /// The number of steps that were compared. A wrong one is an error, so that it is never timed.
 fn check_steps(model: &Model, settings: &Settings, context: &Context) -> Result<usize> {
     const TOKENS: usize = 20;
-    let mut engine = Engine::load(model, settings, &context.progress)?;
-    let Architecture { vocabulary, context: room, .. } = *engine.architecture();
+    let mut runner = Runner::load(model, settings, &context.progress)?;
+    let Hyperparameters { vocabulary, context: room, .. } = runner.architecture().settings;
     let tokens = (0..TOKENS.min(room)).map(|place| (place * vocabulary / TOKENS) as u32);
-    let trace = Trace::record(&mut engine, &tokens.collect::<Vec<_>>())?;
-    drop(engine);
+    let trace = Trace::record(&mut runner, &tokens.collect::<Vec<_>>())?;
+    drop(runner);
     let agreement = trace.check(model, &settings.ranks, &context.progress)?;
     match agreement.failures.first() {
         Some(failure) => {

@@ -4,7 +4,7 @@ use super::{DeltaNet, Rope, RopeScaling};
 use crate::{Code, Error, Result, limits};
 
 /// The settings that a [`Family`](super::Family) makes its layers from.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Hyperparameters {
     /// The most tokens that the model takes.
     pub context: usize,
@@ -29,7 +29,7 @@ pub struct Hyperparameters {
 }
 
 /// The settings of one layer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LayerParameters {
     /// What the file says of its mixer.
     pub kind: LayerKind,
@@ -78,7 +78,7 @@ pub struct Routing {
     pub used: usize,
 }
 
-/// MiniCPM's constants.
+/// Constant factors around the layers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Multipliers {
     /// Multiplies the embedding.
@@ -104,6 +104,25 @@ fn check_positive(settings: &[(&str, f32)]) -> Result<()> {
 }
 
 impl Hyperparameters {
+    /// Whether the layers have experts.
+    pub fn has_experts(&self) -> bool {
+        self.layers.iter().any(|layer| layer.routing.is_some())
+    }
+
+    /// The interval at which [`LayerKind::hybrid`] gives these layers, if one does. Without
+    /// recurrent layers it is 1.
+    pub fn attention_interval(&self) -> Option<usize> {
+        let recurrent = || self.layers.iter().map(|layer| layer.kind == LayerKind::Recurrent);
+        let interval = recurrent().take_while(|&is_recurrent| is_recurrent).count() + 1;
+        let regular = LayerKind::hybrid(self.layers.len(), interval).into_iter();
+        regular.map(|kind| kind == LayerKind::Recurrent).eq(recurrent()).then_some(interval)
+    }
+
+    /// The window of the first layer that has one.
+    pub fn window(&self) -> Option<usize> {
+        self.layers.iter().find_map(|layer| layer.window)
+    }
+
     /// Refuses values that describe no model.
     pub fn validate(&self) -> Result<()> {
         limits::LAYERS.check(self.layers.len() as u64)?;
@@ -125,7 +144,7 @@ impl Hyperparameters {
             ("the norm's epsilon", self.norm_epsilon),
             ("the rope base", self.rope.base),
             ("the rope scaling factor", stretch),
-            ("a MiniCPM multiplier", embedding * residual * logit_divisor),
+            ("a multiplier", embedding * residual * logit_divisor),
         ])?;
         if !self.rope.width.is_multiple_of(2) || self.rope.width > self.head_size {
             let Self { rope, head_size, .. } = self;
@@ -160,6 +179,26 @@ impl Hyperparameters {
 }
 
 impl LayerParameters {
+    /// A layer that attends to the whole text, and whose feed-forward part is yet to be described.
+    pub fn attention(heads: usize, kv_heads: usize) -> Self {
+        let kind = LayerKind::Full;
+        Self { kind, heads, kv_heads, hidden: 0, window: None, routing: None, clamp: None }
+    }
+
+    /// Whether its attention is of the sliding kind.
+    pub fn slides(&self) -> bool {
+        self.kind == LayerKind::Sliding
+    }
+
+    /// The value that transformers' `layer_types` has for it.
+    pub fn type_name(&self) -> &'static str {
+        match self.kind {
+            LayerKind::Recurrent => "linear_attention",
+            _ if self.window.is_some() => "sliding_attention",
+            _ => "full_attention",
+        }
+    }
+
     fn validate(&self, head_size: usize) -> Result<()> {
         let Self { heads, kv_heads, hidden, window, routing, clamp, kind: _ } = *self;
         limits::COLUMNS.check((heads as u64).saturating_mul(head_size as u64))?;

@@ -176,7 +176,7 @@ impl DeltaNet {
 /// A rotary position embedding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rope {
-    /// How many of a head's values turn, from its first on. The others stay as they are.
+    /// How many of a head's values rotate, from its first on. The others stay as they are.
     pub width: usize,
     /// What the order of a head's rows means.
     pub pairing: Pairing,

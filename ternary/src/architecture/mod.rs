@@ -13,7 +13,7 @@ mod transform;
 
 use std::collections::HashMap;
 
-pub use family::{Class, Family, Feature, Windows};
+pub use family::{Class, Family, MlxClass, Windows, minicpm_multipliers};
 pub use hyperparameters::{Hyperparameters, LayerKind, LayerParameters, Multipliers, Routing};
 pub use layer::{
     Attention, DeltaNet, Experts, FeedForward, HeadOrder, Layer, Mixer, Network, Nonlinearity,
@@ -22,25 +22,15 @@ pub use layer::{
 pub use table::{Axis, Slot, TensorId};
 pub use transform::{Hadamard, InputNorms, Transform};
 
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result, Tensor, Vocabulary};
 
 /// A decoder, layer by layer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
     /// Gives the graph its name in files and reports.
     pub family: &'static Family,
-    /// The most tokens that the model takes.
-    pub context: usize,
-    /// The width of the residual stream.
-    pub width: usize,
-    /// Rows in the embedding.
-    pub vocabulary: usize,
-    /// What RMS norms add to the mean square.
-    pub norm_epsilon: f32,
-    /// Constant factors.
-    pub multipliers: Multipliers,
-    /// Whether the embedding also serves as the head.
-    pub tied: bool,
+    /// The settings as they were read. Writers take these, and whatever computes takes the specs.
+    pub settings: Hyperparameters,
     /// The layers, in order. There is at least one.
     pub layers: Vec<Layer>,
     /// How many more a GGUF has behind them, for drafting several tokens at once. Their tensors
@@ -54,22 +44,26 @@ pub struct Architecture {
 
 impl Architecture {
     /// The model of `family` with these settings, unless they describe none.
-    pub fn new(family: &'static Family, parameters: &Hyperparameters) -> Result<Self> {
-        parameters.validate()?;
-        let layers = parameters.layers.iter().map(|layer| (family.layer)(parameters, layer));
+    pub fn new(family: &'static Family, settings: &Hyperparameters) -> Result<Self> {
+        settings.validate()?;
+        let layers = settings.layers.iter().map(|layer| (family.layer)(settings, layer));
         Ok(Self {
             family,
-            context: parameters.context,
-            width: parameters.width,
-            vocabulary: parameters.vocabulary,
-            norm_epsilon: parameters.norm_epsilon,
-            multipliers: parameters.multipliers,
-            tied: parameters.tied,
+            settings: settings.clone(),
             layers: layers.collect::<Result<_>>()?,
             draft_layers: 0,
             input_norms: None,
             hadamard: None,
         })
+    }
+
+    /// Refuses a `vocabulary` that has not one token for each row of the embedding.
+    pub fn check_vocabulary(&self, vocabulary: &Vocabulary) -> Result<()> {
+        let (tokens, rows) = (vocabulary.tokens.len(), self.settings.vocabulary);
+        if tokens == rows {
+            return Ok(());
+        }
+        Err(Error::inconsistent(format!("it has {tokens} tokens, but {rows} rows of embedding")))
     }
 
     /// The attention of each layer that has some.
@@ -85,7 +79,7 @@ impl Architecture {
 
     /// The tensor that gives the logits.
     pub fn head(&self) -> TensorId {
-        TensorId::outer(if self.tied { Slot::Embedding } else { Slot::Head })
+        TensorId::outer(if self.settings.tied { Slot::Embedding } else { Slot::Head })
     }
 
     /// Every tensor that the model needs, in the order that a file has them.
@@ -104,7 +98,7 @@ impl Architecture {
         if has_divisors {
             tensors.push(TensorId::outer(Slot::RopeDivisors));
         }
-        if !self.tied {
+        if !self.settings.tied {
             tensors.push(TensorId::outer(Slot::Head));
         }
         if let Some(norms) = &self.input_norms {
@@ -139,8 +133,8 @@ impl Architecture {
         let net = || self.delta_net_of(id);
         let feed_forward = || &self.layers[id.layer.expect("it is in a layer")].feed_forward;
         match axis {
-            Axis::Width => self.width,
-            Axis::Vocabulary => self.vocabulary,
+            Axis::Width => self.settings.width,
+            Axis::Vocabulary => self.settings.vocabulary,
             Axis::Queries => attention().heads * attention().query_size(),
             Axis::Attended => attention().heads * attention().head_size,
             Axis::Keys | Axis::Values => attention().kv_heads * attention().head_size,

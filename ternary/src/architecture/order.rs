@@ -19,8 +19,7 @@ impl Architecture {
         for index in 0..self.layers.len() {
             let is_output_rotated = self.is_rotated(Slot::DeltaOutput.in_layer(index));
             match &mut self.layers[index].mixer {
-                Mixer::Attention(_) if self.family.gguf_pairing == Pairing::Halves => {}
-                Mixer::Attention(attention) => attention.rope.pairing = Pairing::Adjacent,
+                Mixer::Attention(attention) => attention.rope.pairing = self.family.gguf_pairing,
                 Mixer::DeltaNet(net) if is_output_rotated => net.order = HeadOrder::Tiled,
                 Mixer::DeltaNet(net) => {
                     net.order = HeadOrder::Tiled;
@@ -35,12 +34,17 @@ impl Architecture {
     /// Whatever runs along a reordered axis moves, be it a matrix, a bias or a norm.
     fn moved(&self, id: TensorId, tensor: &Tensor) -> Option<Tensor> {
         match &self.layers[id.layer?].mixer {
-            Mixer::Attention(attention) => {
-                let moves = attention.rope.pairing == Pairing::Halves
-                    && self.family.gguf_pairing == Pairing::Adjacent;
-                (moves && id.slot.rows().is_turned())
-                    .then(|| views::interleave_heads(tensor, attention.head_size))
-            }
+            Mixer::Attention(_) if !id.slot.rows().is_rotated_by_rope() => None,
+            Mixer::Attention(attention) => match (attention.rope.pairing, self.family.gguf_pairing)
+            {
+                (Pairing::Halves, Pairing::Adjacent) => {
+                    Some(views::interleave_heads(tensor, attention.head_size))
+                }
+                (Pairing::Adjacent, Pairing::Halves) => {
+                    Some(views::deinterleave_heads(tensor, attention.head_size))
+                }
+                _ => None,
+            },
             // A rotation mixes neighbouring columns, so those of a rotated matrix cannot move.
             Mixer::DeltaNet(net) if id.slot.columns() == Axis::DeltaValues => {
                 (net.output_order == HeadOrder::Grouped && !self.is_rotated(id))

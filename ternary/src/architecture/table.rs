@@ -43,8 +43,8 @@ pub enum Axis {
 }
 
 impl Axis {
-    /// Whether rope turns along it, so that its order depends on the pairing.
-    pub fn is_turned(self) -> bool {
+    /// Whether rope rotates along it, so that its order depends on the pairing.
+    pub fn is_rotated_by_rope(self) -> bool {
         matches!(self, Self::Queries | Self::Keys | Self::OneHead)
     }
 }
@@ -230,7 +230,7 @@ impl Slot {
         !is_input_norm && !matches!(self, Self::QueryBias | Self::KeyBias | Self::ValueBias)
     }
 
-    /// Whether a checkpoint with [`Feature::OffsetNorms`](super::Feature) keeps it less one.
+    /// Whether a checkpoint of a family with `has_offset_norms` keeps it less one.
     pub fn may_be_offset(self) -> bool {
         use Slot::*;
         matches!(self, MixerNorm | QueryNorm | KeyNorm | PostMixerNorm | OutputNorm)

@@ -2,16 +2,17 @@ use super::*;
 use crate::Shape;
 
 fn example(family: &'static Family) -> Architecture {
+    let has_key = |key| family.own.gguf_keys.contains(&key);
     let layer = |kind| LayerParameters {
         kind,
         heads: 2,
         kv_heads: 1,
         hidden: 5,
         window: None,
-        routing: family.has(Feature::Experts).then_some(Routing { count: 4, used: 2 }),
+        routing: has_key("expert_count").then_some(Routing { count: 4, used: 2 }),
         clamp: None,
     };
-    let delta_net = family.has(Feature::DeltaNets).then_some(DeltaNet {
+    let delta_net = has_key("ssm.state_size").then_some(DeltaNet {
         key_heads: 2,
         value_heads: 6,
         key_size: 1,

@@ -3,7 +3,7 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Architecture, Feature, Slot, TensorId};
+use super::{Architecture, Slot, TensorId};
 use crate::{Code, Error, Result};
 
 /// The transform of one matrix's input.
@@ -124,7 +124,7 @@ impl Architecture {
 
     fn check_rotatable(&self, matrices: &BTreeSet<TensorId>) -> Result<()> {
         let unsupported = |message: String| Error::unsupported(Code::UnsupportedSetting, message);
-        if !self.family.has(Feature::Hadamard) || self.input_norms.is_some() {
+        if !self.family.allows_rotation || self.input_norms.is_some() {
             let kind = if self.input_norms.is_some() { " with `use_rms_norm`" } else { "" };
             let family = self.family.name;
             return Err(unsupported(format!(

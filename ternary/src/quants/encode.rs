@@ -3,11 +3,10 @@
 use half::f16;
 
 use super::llama_cpp::q6_k_places;
-use crate::{Encoding, simd};
 
 /// The value of largest magnitude, with its sign.
 #[inline(always)]
-fn extreme(values: &[f32]) -> f32 {
+pub(crate) fn extreme(values: &[f32]) -> f32 {
     // With the sign moved to the low end, the bits order as the magnitudes do.
     let largest = values.iter().fold(0, |max: u32, value| max.max(value.to_bits().rotate_left(1)));
     f32::from_bits(largest.rotate_right(1))
@@ -26,7 +25,7 @@ fn nearest(value: f32, limit: f32) -> u8 {
 }
 
 #[inline(always)]
-fn encode_q8_0(values: &[f32; 32]) -> [u8; 34] {
+pub(crate) fn encode_q8_0(values: &[f32; 32]) -> [u8; 34] {
     let scale = extreme(values).abs() / 127.0;
     let (mut block, inverse) = ([0; 34], reciprocal(scale));
     block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
@@ -37,7 +36,7 @@ fn encode_q8_0(values: &[f32; 32]) -> [u8; 34] {
 }
 
 #[inline(always)]
-fn encode_q6_k(values: &[f32; 256]) -> [u8; 210] {
+pub(crate) fn encode_q6_k(values: &[f32; 256]) -> [u8; 210] {
     let groups = values.as_chunks::<16>().0;
     // Codes run from -32 to 31, so the extreme value goes to the longer, negative side.
     let mut wanted = [0.0; 16];
@@ -64,48 +63,4 @@ fn encode_q6_k(values: &[f32; 256]) -> [u8; 210] {
         }
     }
     block
-}
-
-impl Encoding {
-    /// Where the first block of `values` starts that means something and is zeros as `encoded`.
-    pub(crate) fn first_wiped(self, values: &[f32], encoded: &[u8]) -> Option<usize> {
-        // Weight decay leaves the rows of unused tokens far below this, and no type keeps those.
-        const MEANINGFUL: f32 = 1e-15;
-        // A block is zeros if these halves are. Plain floats are taken 32 at a time.
-        let (length, halves) = match self {
-            Self::Q8_0 => (32, 0..1),
-            Self::Q6_K => (256, 104..105),
-            Self::F16 => (32, 0..32),
-            _ => return None,
-        };
-        let mut blocks = values.chunks_exact(length).zip(encoded.chunks_exact(self.bytes(length)));
-        let block = blocks.position(|(values, block)| {
-            let mut halves = block.as_chunks().0[halves.clone()].iter();
-            halves.all(|&half| f16::from_le_bytes(half) == f16::ZERO)
-                && extreme(values).abs() >= MEANINGFUL
-        });
-        block.map(|block| block * length)
-    }
-
-    /// Appends whole blocks of `values`, as a float type, Q8_0 or Q6_K.
-    pub fn encode(self, values: &[f32], out: &mut Vec<u8>) {
-        if let Some(float) = self.float() {
-            return float.encode(values, out);
-        }
-        assert!(matches!(self, Self::Q8_0 | Self::Q6_K), "{} is never written", self.name);
-        simd::dispatch(
-            #[inline(always)]
-            || {
-                if self == Self::Q8_0 {
-                    for values in values.as_chunks().0 {
-                        out.extend_from_slice(&encode_q8_0(values));
-                    }
-                } else {
-                    for values in values.as_chunks().0 {
-                        out.extend_from_slice(&encode_q6_k(values));
-                    }
-                }
-            },
-        );
-    }
 }

@@ -3,7 +3,7 @@
 //! In all of them sixteen neighbours are small integers times a scale, less an offset. So a type
 //! is one function from a block to such a [`Group`], and a row in the table of encodings.
 
-mod encode;
+pub(crate) mod encode;
 pub(crate) mod ik_llama_cpp;
 mod iq3_s_grid;
 pub(crate) mod llama_cpp;
@@ -11,7 +11,7 @@ pub(crate) mod trellis;
 
 use std::array::from_fn;
 
-use crate::encoding::widen_f16;
+use crate::float::widen_f16;
 
 /// Sixteen values of any of these types: each is `code * scale - offset`.
 #[derive(Clone, Copy, Debug)]

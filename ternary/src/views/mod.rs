@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub use self::order::{
-    Shuffle, blocks, interleave_heads, shuffle_columns, shuffle_rows, slice, stack,
+    Shuffle, blocks, deinterleave_heads, interleave_heads, shuffle_columns, shuffle_rows, slice,
+    stack,
 };
 use crate::{
     Band, Code, Data, Dense, DenseRows, Encoding, Error, Progress, Result, Span, Tensor, TritRows,

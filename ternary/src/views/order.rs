@@ -90,6 +90,14 @@ pub fn interleave_heads(tensor: &Tensor, head_size: usize) -> Tensor {
     shuffle_rows(tensor, Shuffle { start: 0, size: 1, sources })
 }
 
+/// The inverse of [`interleave_heads`].
+pub fn deinterleave_heads(tensor: &Tensor, head_size: usize) -> Tensor {
+    let half = head_size / 2;
+    let source = |row: usize| row - row % head_size + row % half * 2 + row % head_size / half;
+    let sources = (0..tensor.shape.dimensions()[0]).map(source).collect();
+    shuffle_rows(tensor, Shuffle { start: 0, size: 1, sources })
+}
+
 /// Reads the two halves of a head as two ranges, rather than row by row.
 struct Interleaved {
     rows: Arc<dyn TritRows>,

@@ -21,10 +21,6 @@ pub fn validate_templates(model: &Model, keys: &[(String, String)]) -> Result<Ve
 }
 
 /// A warning for each template of `vocabulary` that cannot be read.
-pub fn check_templates(vocabulary: &Vocabulary) -> Vec<Warning> {
-    syntax_warnings(vocabulary).unwrap_or_default()
-}
-
 fn syntax_warnings(vocabulary: &Vocabulary) -> Result<Vec<Warning>> {
     let mut warnings = Vec::new();
     for (name, template) in &vocabulary.templates {

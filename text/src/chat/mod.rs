@@ -10,7 +10,7 @@ use minijinja::value::{Serde, ValueKind};
 use serde::Serialize;
 use tritpack_ternary::{Code, Error, Result, Vocabulary};
 
-pub use self::check::{check_templates, validate_templates};
+pub use self::check::validate_templates;
 
 /// One turn of a conversation.
 #[derive(Clone, Copy, Debug, Serialize)]

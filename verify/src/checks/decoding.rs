@@ -1,6 +1,8 @@
 //! The checks that need only the file and the engine: a sample, and each step.
 
-use tritpack_runtime::{Decoder, Engine, Footprint, Sampler, Settings};
+use tritpack_runtime::{
+    Decoder, Event, Footprint, Prompt, Ranks, Request, Runner, Sampling, Scheduler, Settings, Size,
+};
 use tritpack_ternary::{Model, Progress, Result};
 
 use crate::Check;
@@ -13,14 +15,26 @@ pub(crate) fn sample(
     decoder: &mut Decoder,
     prompt: &[u32],
     stops: &[u32],
+    ranks: &Ranks,
     progress: &Progress,
 ) -> Result<(Check, Vec<u32>)> {
     progress.begin("decoding", SAMPLE_TOKENS as u64);
     let mut tokens = prompt.to_vec();
-    decoder.generate(prompt, SAMPLE_TOKENS, &mut Sampler::greedy(), |token| {
-        tokens.push(token);
-        Ok(!stops.contains(&token))
-    })?;
+    let runner = decoder.runner();
+    let context = runner.architecture().settings.context.min(prompt.len() + SAMPLE_TOKENS);
+    let mut scheduler =
+        Scheduler::new(runner, Size { slots: 1, context, snapshots: 0 }, stops, ranks)?;
+    let prompt = Prompt { tokens: prompt.to_vec(), max_tokens: SAMPLE_TOKENS };
+    scheduler.submit(runner, 0, Request::new(vec![prompt], Sampling::default(), 0))?;
+    while !scheduler.is_idle() {
+        for (_, event) in scheduler.step(runner, progress)? {
+            match event {
+                Event::Token { token, .. } => tokens.push(token),
+                Event::Failed(error) => return Err(error),
+                Event::Prompt { .. } | Event::End(_) => {}
+            }
+        }
+    }
     let Footprint { kernel, adapter, layout, .. } = decoder.footprint();
     let adapter = adapter.map_or(String::new(), |name| format!(" on {name}"));
     let detail = format!("on the {kernel} kernel{adapter}, in the {} layout", layout.name());
@@ -37,13 +51,13 @@ pub(crate) fn layers(
 ) -> Result<Check> {
     // A small model would get another layout by itself.
     let settings = Settings { layout: Some(decoder.footprint().layout), ..settings.clone() };
-    let trace = Trace::record(decoder.engine(), tokens)?;
+    let trace = Trace::record(decoder.runner(), tokens)?;
     drop(decoder);
     let mut agreement = trace.check(model, &settings.ranks, progress)?;
 
     let excerpt = Excerpt::of(model)?;
-    let mut engine = Engine::load(&excerpt.model, &settings, progress)?;
-    agreement.merge(excerpt.check(&mut engine, &settings.ranks, progress)?);
+    let mut runner = Runner::load(&excerpt.model, &settings, progress)?;
+    agreement.merge(excerpt.check(&mut runner, &settings.ranks, progress)?);
 
     let Agreement { steps, last_position, worst_share, failures } = agreement;
     let detail = format!(

@@ -43,8 +43,8 @@ pub(crate) fn check(
 ) -> Result<Check> {
     let Noise { model, ranks, progress, .. } = *noise;
     let SavedLogits { tokens, logits } = saved;
-    let vocabulary = decoder.architecture().vocabulary;
-    check_length(tokens.len(), decoder.architecture().context)?;
+    let vocabulary = decoder.architecture().settings.vocabulary;
+    check_length(tokens.len(), decoder.architecture().settings.context)?;
     ranks.agree_on_tokens(tokens)?;
     let columns = logits.len() / tokens.len();
     if columns != vocabulary || tokens.iter().any(|&token| token as usize >= vocabulary) {

@@ -23,8 +23,8 @@ pub(crate) struct Changed {
 impl Changed {
     pub fn new(source: &Source, file: &Model, progress: &Progress) -> Result<Self> {
         let mut changes = file.provenance.requests_since(&source.original.provenance);
-        // A new template or stop token changes no prediction, and has checks of its own.
-        changes.retain(|change| !matches!(change, Change::Set { .. }));
+        // A new template or stop token has checks of its own, and a waiver changes nothing.
+        changes.retain(|change| !matches!(change, Change::Set { .. } | Change::IgnoredSetting(_)));
         let unknown = changes.extract_if(.., |change| matches!(change, Change::Unknown(_)));
         let warnings = unknown.map(|change| {
             let message = format!(
@@ -35,7 +35,7 @@ impl Changed {
             Warning::new(Code::UnknownSetting, message)
         });
         let warnings = warnings.collect();
-        let mut model = source.quantized.as_ref().unwrap_or(&source.original).clone();
+        let mut model = source.ternary().clone();
         // Merged scales are sums over rows, which were made in a GGUF's order.
         if changes.iter().any(|change| matches!(change, Change::MergedScales(..))) {
             model = model.in_gguf_order();
@@ -44,8 +44,8 @@ impl Changed {
         Ok(Self { model, changes, warnings })
     }
 
-    fn goes_beyond_absmean(&self) -> bool {
-        self.changes.iter().any(|change| !matches!(change, Change::Absmean(_)))
+    fn goes_beyond_rounding(&self) -> bool {
+        self.changes.iter().any(|change| !matches!(change, Change::Rounded(_)))
     }
 }
 
@@ -60,7 +60,7 @@ pub(crate) struct Measures {
     allowed_kl: f64,
     /// From the reference on the source to the reference on the changed source.
     loss: Divergence,
-    /// The same from the source under `--absmean` alone.
+    /// The same from the source under its rule alone.
     later_loss: Divergence,
     /// How well the reference predicts the text, on the source and on the changed source.
     before: Surprise,
@@ -80,7 +80,7 @@ pub(crate) fn measure(
     let window_count = windows.len() as u64;
     match &source {
         Some((source, changed)) => {
-            let has_stage_between = source.quantized.is_some() && changed.goes_beyond_absmean();
+            let has_stage_between = source.rounded.is_some() && changed.goes_beyond_rounding();
             let passes = 1 + u64::from(!changed.changes.is_empty()) + u64::from(has_stage_between);
             let weights = reference::weights_read(&changed.model, ranks);
             progress.begin("comparing logits", window_count * passes * weights);
@@ -145,8 +145,17 @@ impl Source {
 
 /// Whether a perplexity is nearer to a blind guess than any working model's is. A guess has the
 /// vocabulary's size; this is a 10th of that for 128,256 tokens, and a 3rd for 512.
-fn is_near_chance(perplexity: f64, vocabulary: usize) -> bool {
+pub(crate) fn is_near_chance(perplexity: f64, vocabulary: usize) -> bool {
     perplexity > (vocabulary as f64).powf(0.8)
+}
+
+/// Whether the perplexities `before` and `after` rounding are those of master weights. Rounding ruins
+/// an ordinary model by orders of magnitude, while masters predict no better as floats than as trits.
+pub(crate) fn are_master_weights(before: f64, after: f64, vocabulary: usize) -> bool {
+    const TOLERATED_RISE: f64 = 1.5;
+    // On a text that the model cannot predict, only a clear gain tells.
+    let rise = if is_near_chance(after, vocabulary) { 0.5 } else { TOLERATED_RISE };
+    after <= rise * before
 }
 
 impl Measures {
@@ -166,9 +175,8 @@ impl Measures {
             self.after.add(after.row(position), next);
         }
         drop(before);
-        if let Some(quantized) = source.quantized.as_ref().filter(|_| changed.goes_beyond_absmean())
-        {
-            let between = reference::logits(quantized, tokens, ranks, progress)?;
+        if let Some(rounded) = source.rounded.as_ref().filter(|_| changed.goes_beyond_rounding()) {
+            let between = reference::logits(&rounded.model, tokens, ranks, progress)?;
             between.iter().zip(after.iter()).for_each(|(from, to)| self.later_loss.add(from, to));
         }
         Ok(())
@@ -198,16 +206,10 @@ impl Measures {
 
     /// What the changes cost, if there are any.
     pub fn loss(&self, changed: &Changed, vocabulary: usize) -> Option<Loss> {
-        // Absmean ruins an ordinary model by orders of magnitude, while master weights predict
-        // about as well as floats as they do as trits, or worse.
-        const TOLERATED_RISE: f64 = 1.5;
         let perplexities = self.before.perplexity().zip(self.after.perplexity());
-        let master_weights = changed.changes.iter().any(|c| matches!(c, Change::Absmean(_)))
-            && perplexities.is_some_and(|(before, after)| {
-                // On a text that the model cannot predict, only a clear gain tells.
-                let rise = if is_near_chance(after, vocabulary) { 0.5 } else { TOLERATED_RISE };
-                after <= rise * before
-            });
+        let master_weights = changed.changes.iter().any(|c| matches!(c, Change::Rounded(_)))
+            && perplexities
+                .is_some_and(|(before, after)| are_master_weights(before, after, vocabulary));
         (!changed.changes.is_empty()).then(|| Loss {
             changes: changed.changes.iter().map(Change::to_string).collect(),
             mean_kl: self.loss.mean_kl(),
@@ -216,7 +218,7 @@ impl Measures {
             perplexity_after: self.after.perplexity(),
             master_weights,
             damage: match master_weights {
-                true if changed.goes_beyond_absmean() => self.later_loss.mean_kl(),
+                true if changed.goes_beyond_rounding() => self.later_loss.mean_kl(),
                 true => 0.0,
                 false => self.loss.mean_kl(),
             },

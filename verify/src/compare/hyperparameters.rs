@@ -3,13 +3,14 @@
 use std::fmt::Debug;
 
 use tritpack_ternary::{
-    Activations, Architecture, Attention, DeltaNet, HeadOrder, Layer, Mixer, Model, Result, Rope,
+    Activations, Architecture, Attention, DeltaNet, HeadOrder, Hyperparameters, Layer, Mixer,
+    Model, Result, Rope,
 };
 
 use super::settings::Weight::{self, Matters};
 use super::settings::{Findings, Setting};
 use super::{transforms, writer};
-use crate::reference::Turning;
+use crate::reference::Frequencies;
 
 /// The keys that describe a file, its storage or its tokenizer, and not its graph.
 const NOT_OF_THE_GRAPH: [&str; 6] =
@@ -137,11 +138,14 @@ impl Comparison<'_> {
         attentions.dedup();
         for (first, second) in attentions {
             // LongRoPE changes its divisors past a length, so the lengths around that are tried.
-            let lengths =
-                [1, self.a.context].into_iter().chain(switches(first)).chain(switches(second));
-            for length in lengths.filter(|&length| length <= self.a.context) {
-                let turnings = (Turning::of(a, first, length)?, Turning::of(b, second, length)?);
-                unlike = unlike.or_else(|| first_unlike(&turnings.0, &turnings.1));
+            let lengths = [1, self.a.settings.context]
+                .into_iter()
+                .chain(switches(first))
+                .chain(switches(second));
+            for length in lengths.filter(|&length| length <= self.a.settings.context) {
+                let ropes =
+                    (Frequencies::of(a, first, length)?, Frequencies::of(b, second, length)?);
+                unlike = unlike.or_else(|| first_unlike(&ropes.0, &ropes.1));
             }
         }
         let weight = Weight::only_if(unlike.is_some());
@@ -157,12 +161,7 @@ impl Comparison<'_> {
 
     fn whole(&mut self) {
         let Architecture {
-            context,
-            width,
-            vocabulary,
-            norm_epsilon,
-            multipliers,
-            tied,
+            settings,
             family: _,
             layers,
             // These take no part in the logits, or are compared apart.
@@ -170,15 +169,29 @@ impl Comparison<'_> {
             input_norms: _,
             hadamard: _,
         } = self.a;
+        let Hyperparameters {
+            context,
+            width,
+            vocabulary,
+            norm_epsilon,
+            multipliers,
+            tied,
+            // These are compared in the layers that are built from them.
+            head_size: _,
+            rope: _,
+            delta_net: _,
+            layers: _,
+        } = settings;
+        let other = &self.b.settings;
         let findings = &mut self.findings;
         findings.compare(Matters, "the layer count", layers.len(), self.b.layers.len());
-        findings.compare(Matters, "the context length", context, &self.b.context);
-        findings.compare(Matters, "the width", width, &self.b.width);
-        findings.compare(Matters, "the vocabulary size", vocabulary, &self.b.vocabulary);
-        findings.compare(Matters, "the norm's epsilon", norm_epsilon, &self.b.norm_epsilon);
-        findings.compare(Matters, "the set of multipliers", multipliers, &self.b.multipliers);
+        findings.compare(Matters, "the context length", context, &other.context);
+        findings.compare(Matters, "the width", width, &other.width);
+        findings.compare(Matters, "the vocabulary size", vocabulary, &other.vocabulary);
+        findings.compare(Matters, "the norm's epsilon", norm_epsilon, &other.norm_epsilon);
+        findings.compare(Matters, "the set of multipliers", multipliers, &other.multipliers);
         // The two heads are compared as tensors, wherever each is kept.
-        findings.compare(Weight::Note, "tying the head to the embedding", tied, &self.b.tied);
+        findings.compare(Weight::Note, "tying the head to the embedding", tied, &other.tied);
     }
 }
 
@@ -197,7 +210,7 @@ fn switches(attention: &Attention) -> Vec<usize> {
     }
 }
 
-fn first_unlike(a: &Turning, b: &Turning) -> Option<Setting> {
+fn first_unlike(a: &Frequencies, b: &Frequencies) -> Option<Setting> {
     // Other converters work out Llama 3's divisors in f32, which errs by a few parts in a million.
     const TOLERANCE: f32 = 1e-5;
     let differ = |a: f32, b: f32| (a - b).abs() > TOLERANCE * a.abs().max(b.abs());

@@ -3,9 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use tritpack_ternary::views::{self, Shuffle};
-use tritpack_ternary::{
-    Axis, DeltaNet, Feature, HeadOrder, Model, Pairing, Slot, Tensor, TensorId,
-};
+use tritpack_ternary::{Axis, DeltaNet, HeadOrder, Model, Pairing, Slot, Tensor, TensorId};
 
 use super::settings::Setting;
 
@@ -45,13 +43,13 @@ impl Pair<'_> {
 /// For each tensor that rope rotates, its head size and pairing.
 fn rotated(model: &Model) -> HashMap<String, (usize, Pairing)> {
     let Ok(architecture) = &model.architecture else { return HashMap::new() };
-    let ids = architecture.tensors().into_iter().filter(|id| id.slot.rows().is_turned());
+    let ids = architecture.tensors().into_iter().filter(|id| id.slot.rows().is_rotated_by_rope());
     let heads = |id| architecture.attention_of(id);
     ids.map(|id| (id.to_string(), (heads(id).head_size, heads(id).rope.pairing))).collect()
 }
 
 fn is_computed(model: &Model, name: &str) -> bool {
-    let has_offsets = model.architecture().is_ok_and(|own| own.family.has(Feature::OffsetNorms));
+    let has_offsets = model.architecture().is_ok_and(|own| own.family.has_offset_norms);
     let is_computed =
         |slot: Slot| slot == Slot::DecayFactor || (has_offsets && slot.may_be_offset());
     Slot::of_gguf_name(name).is_some_and(is_computed)
@@ -106,7 +104,9 @@ fn comparable<'a>(model: &'a Model, other: &'a Model) -> Vec<(&'a str, &'a Tenso
     // A head that only the other model keeps apart must equal this one's embedding.
     let own_head = model.tensor(&architecture.head().to_string());
     let other_head = other.tensor(&TensorId::outer(Slot::Head).to_string());
-    if let (true, Some(own_head), Some(other_head)) = (architecture.tied, own_head, other_head) {
+    if let (true, Some(own_head), Some(other_head)) =
+        (architecture.settings.tied, own_head, other_head)
+    {
         tensors.push((&other_head.name, own_head));
     }
     tensors

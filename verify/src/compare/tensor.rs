@@ -3,12 +3,10 @@
 use std::ops::Range;
 
 use half::{bf16, f16};
+use tritpack_packer::SCALE_TOLERANCE;
 use tritpack_ternary::{Band, Encoding, Float, Progress, Result, Tensor, bands, simd};
 
 use super::pairs::Pair;
-
-/// The share by which rounding to F16 may move a scale. The packer refuses to move one further.
-const SCALE_TOLERANCE: f32 = 0.01;
 
 fn is_near(exact: f32, rounded: f32) -> bool {
     (rounded / exact - 1.0).abs() <= SCALE_TOLERANCE || rounded == exact

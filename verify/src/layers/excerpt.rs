@@ -14,7 +14,7 @@ use tritpack_ternary::{
 
 use super::plan::Plan;
 use super::{Agreement, Trace, Traced};
-use crate::reference::{self, Turning};
+use crate::reference::{self, Frequencies};
 
 /// The rows that are kept of the embedding and the head.
 const VOCABULARY: usize = 512;
@@ -52,19 +52,19 @@ impl Excerpt {
     /// Checks an engine that has loaded [`Self::model`].
     pub fn check(
         &self,
-        engine: &mut impl Traced,
+        runner: &mut impl Traced,
         ranks: &Ranks,
         progress: &Progress,
     ) -> Result<Agreement> {
         // A prime, so that no token comes again at a distance that a fault is likely to have.
         const PERIOD: usize = 509;
-        let vocabulary = self.model.architecture()?.vocabulary;
+        let vocabulary = self.model.architecture()?.settings.vocabulary;
         let tokens: Vec<u32> = (0..PERIOD).map(|place| (place * 37 % vocabulary) as u32).collect();
         let weights = reference::weights_read(&self.model, ranks);
         progress.begin("checking long texts", self.plans.len() as u64 * weights);
         let mut agreement = Agreement::default();
         for plan in &self.plans {
-            let trace = Trace::by_plan(engine, plan.clone(), &tokens)?;
+            let trace = Trace::by_plan(runner, plan.clone(), &tokens)?;
             agreement.merge(trace.check_as(&self.model, &self.layers, ranks, progress)?);
         }
         Ok(agreement)
@@ -76,8 +76,8 @@ fn cut(whole: &Model, layers: &[usize], context: usize) -> Result<Model> {
     let mut architecture = whole.architecture()?.clone();
     architecture.layers = layers.iter().map(|&layer| architecture.layers[layer].clone()).collect();
     architecture.draft_layers = 0;
-    architecture.context = context;
-    architecture.vocabulary = architecture.vocabulary.min(VOCABULARY);
+    architecture.settings.context = context;
+    architecture.settings.vocabulary = architecture.settings.vocabulary.min(VOCABULARY);
     let renumbered = |id: &TensorId| match id.layer {
         Some(layer) => Some(id.slot.in_layer(layers.iter().position(|&kept| kept == layer)?)),
         None => Some(*id),
@@ -93,7 +93,7 @@ fn cut(whole: &Model, layers: &[usize], context: usize) -> Result<Model> {
         let tensor = all[&TensorId { layer: id.layer.map(|layer| layers[layer]), ..id }];
         match id.slot {
             Slot::Embedding | Slot::Head => {
-                views::slice(tensor, id.to_string(), 0..architecture.vocabulary)
+                views::slice(tensor, id.to_string(), 0..architecture.settings.vocabulary)
             }
             _ => Ok(Tensor { name: id.to_string(), ..tensor.clone() }),
         }
@@ -107,7 +107,7 @@ fn boundaries(model: &Model, reached: usize) -> Result<Vec<usize>> {
     // A window that the gapless text barely passes drops too few of its tokens to be sure of.
     const MARGIN: usize = 16;
     let architecture = model.architecture()?;
-    let context = architecture.context;
+    let context = architecture.settings.context;
     let mut all = BTreeSet::new();
     for attention in architecture.attentions() {
         all.extend(attention.window);
@@ -125,14 +125,14 @@ fn original_length(model: &Model, attention: &Attention) -> Result<Option<usize>
             Some(original_context)
         }
         RopeScaling::Linear(factor) => {
-            Some((model.architecture()?.context as f32 / factor) as usize)
+            Some((model.architecture()?.settings.context as f32 / factor) as usize)
         }
         // A GGUF has only the divisors of Llama 3's rope. They reach their full size at the first
         // wavelength that is longer than the original length.
         RopeScaling::None if attention.rope.has_divisors => {
             let divisors = model.tensors_by_id()?[&TensorId::outer(Slot::RopeDivisors)].values()?;
             let full = divisors.iter().position(|divisor| Some(divisor) == divisors.last());
-            let frequencies = Turning::of(model, attention, 1)?.frequencies;
+            let frequencies = Frequencies::of(model, attention, 1)?.frequencies;
             full.and_then(|pair| Some((TAU / (frequencies.get(pair)? * divisors[pair])) as usize))
         }
         RopeScaling::None => None,

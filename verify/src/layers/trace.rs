@@ -1,6 +1,6 @@
 //! Runs an engine by a plan, and keeps of each pass only what the reference will need.
 
-use tritpack_runtime::{Batch, Engine, Output, Ranks, Record, Rounding, Sequence, Wanted};
+use tritpack_runtime::{Batch, Output, Ranks, Record, Rounding, Runner, Sequence, Wanted};
 use tritpack_ternary::{Model, Progress, Result};
 
 use super::Agreement;
@@ -11,21 +11,21 @@ use crate::reference::{self, Reference, Text};
 /// An engine whose steps are recorded. Tests override a method to plant a fault.
 pub trait Traced {
     /// The engine.
-    fn engine(&mut self) -> &mut Engine;
+    fn runner(&mut self) -> &mut Runner;
 
-    /// See [`Engine::restart`].
+    /// See [`Runner::restart`].
     fn restart(&mut self, sequence: &mut Sequence, length: usize) -> Result<()> {
-        Engine::restart(self.engine(), sequence, length)
+        Runner::restart(self.runner(), sequence, length)
     }
 
-    /// See [`Engine::trace`].
+    /// See [`Runner::trace`].
     fn trace(&mut self, sequence: &mut Sequence, tokens: &[u32]) -> Result<Vec<Record>> {
-        Engine::trace(self.engine(), sequence, tokens)
+        Runner::trace(self.runner(), sequence, tokens)
     }
 }
 
-impl Traced for Engine {
-    fn engine(&mut self) -> &mut Engine {
+impl Traced for Runner {
+    fn runner(&mut self) -> &mut Runner {
         self
     }
 }
@@ -42,16 +42,16 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// Runs `engine` on a short text made of `tokens`, in passes of each size.
-    pub fn record(engine: &mut impl Traced, tokens: &[u32]) -> Result<Self> {
-        Self::by_plan(engine, Plan::short(), tokens)
+    /// Runs `runner` on a short text made of `tokens`, in passes of each size.
+    pub fn record(runner: &mut impl Traced, tokens: &[u32]) -> Result<Self> {
+        Self::by_plan(runner, Plan::short(), tokens)
     }
 
     pub(super) fn by_plan(traced: &mut impl Traced, plan: Plan, tokens: &[u32]) -> Result<Self> {
-        let engine = traced.engine();
-        let plan = plan.within(engine.architecture().context, engine.batch_size());
+        let runner = traced.runner();
+        let plan = plan.within(runner.architecture().settings.context, runner.batch_size());
         let text = plan.text(tokens);
-        let rounding = engine.rounding().clone();
+        let rounding = runner.rounding().clone();
         let mut trace = Self { plan, text, records: Vec::new(), rounding, untraced_mismatch: None };
 
         let mut sequence = trace.start(traced)?;
@@ -60,7 +60,7 @@ impl Trace {
             append(&mut trace.records, traced.trace(&mut sequence, tokens)?, pass);
         }
         drop(sequence);
-        if traced.engine().overlaps_steps() {
+        if traced.runner().overlaps_steps() {
             trace.untraced_mismatch = trace.find_untraced_mismatch(traced)?;
         }
         Ok(trace)
@@ -69,11 +69,11 @@ impl Trace {
     /// A sequence for the text, which has held the plan's earlier one.
     fn start(&self, traced: &mut impl Traced) -> Result<Sequence> {
         let Plan { earlier_tokens, .. } = self.plan;
-        let mut sequence = traced.engine().sequence(self.plan.length().max(earlier_tokens))?;
+        let mut sequence = traced.runner().sequence(self.plan.length().max(earlier_tokens))?;
         if earlier_tokens > 0 {
             let tokens = self.text.tokens.iter().rev().copied().cycle().take(earlier_tokens);
             let tokens: Vec<u32> = tokens.collect();
-            traced.engine().forward(Batch::of(&mut sequence, &tokens, Wanted::Last))?;
+            traced.runner().forward(Batch::of(&mut sequence, &tokens, Wanted::Last))?;
             traced.restart(&mut sequence, self.plan.length())?;
         }
         Ok(sequence)
@@ -82,13 +82,13 @@ impl Trace {
     /// A device overlaps and joins its steps when they are not recorded, which must change no bit.
     fn find_untraced_mismatch(&self, traced: &mut impl Traced) -> Result<Option<usize>> {
         let mut sequence = self.start(traced)?;
-        let engine = traced.engine();
-        let vocabulary = engine.architecture().vocabulary;
+        let runner = traced.runner();
+        let vocabulary = runner.architecture().settings.vocabulary;
         let recorded = &self.records.last().expect("a pass ends with its logits").values;
         let mut recorded = recorded.chunks(vocabulary);
         for (pass, tokens) in passes(&self.plan, &self.text) {
             sequence.skip_to(pass.positions.start);
-            let logits = engine.forward(Batch::of(&mut sequence, tokens, Wanted::All))?;
+            let logits = runner.forward(Batch::of(&mut sequence, tokens, Wanted::All))?;
             let differs = |&row: &usize| recorded.next() != logits.chunks(vocabulary).nth(row);
             if let Some(row) = pass.compared().find(differs) {
                 return Ok(Some(pass.positions.start + row));

@@ -17,7 +17,7 @@ use rayon::prelude::*;
 use tritpack_runtime::Rounding;
 use tritpack_ternary::{Attention, Pairing, simd};
 
-use super::rope::Turning;
+use super::rope::Frequencies;
 use super::rows::{
     Estimate, ROUNDING, Rows, exponential_error, rms_norm, sigmoid, softmax, sum_over,
 };
@@ -31,7 +31,7 @@ pub(super) struct Heads<'a> {
     /// Of a query head and of a key head.
     pub norms: Option<[Vec<f32>; 2]>,
     pub epsilon: f32,
-    pub turning: Turning,
+    pub rope: Frequencies,
     pub rounding: &'a Rounding,
     pub is_bounded: bool,
 }
@@ -115,8 +115,8 @@ impl Heads<'_> {
             *value += bias;
         }
         // The angle is rounded to f32, as it was in training.
-        let angles = self.turning.frequencies.iter().map(|frequency| position as f32 * frequency);
-        let turns: Vec<_> = angles.map(|angle| (angle, f64::from(angle).sin_cos())).collect();
+        let angles = self.rope.frequencies.iter().map(|frequency| position as f32 * frequency);
+        let rotations: Vec<_> = angles.map(|angle| (angle, f64::from(angle).sin_cos())).collect();
         let prepare = |(index, values): (usize, &[f32])| {
             let is_query = index < heads;
             if is_query && !is_computed {
@@ -127,13 +127,13 @@ impl Heads<'_> {
                 if let Some([query_norm, key_norm]) = &self.norms {
                     let weights = if is_query { query_norm } else { key_norm };
                     rms_norm(&mut head.values, weights, self.epsilon);
-                    // The values that turn get a larger doubt below.
+                    // The values that rotate get a larger doubt below.
                     if self.is_bounded {
                         head.doubts =
                             head.values.iter().map(|x| 24.0 * ROUNDING * x.abs()).collect();
                     }
                 }
-                self.rotate(&mut head, &turns);
+                self.rotate(&mut head, &rotations);
             }
             if if is_query { self.rounding.queries_in_f16 } else { self.rounding.cache_in_f16 } {
                 head.round_to_f16();
@@ -143,11 +143,11 @@ impl Heads<'_> {
         row.chunks(head_size).enumerate().map(prepare).collect()
     }
 
-    fn rotate(&self, head: &mut Head, turns: &[(f32, (f64, f64))]) {
-        let magnitude = f64::from(self.turning.magnitude);
-        for (pair, &(angle, (sin, cos))) in turns.iter().enumerate() {
+    fn rotate(&self, head: &mut Head, rotations: &[(f32, (f64, f64))]) {
+        let magnitude = f64::from(self.rope.magnitude);
+        for (pair, &(angle, (sin, cos))) in rotations.iter().enumerate() {
             let (first, second) = match self.spec.rope.pairing {
-                Pairing::Halves => (pair, pair + turns.len()),
+                Pairing::Halves => (pair, pair + rotations.len()),
                 Pairing::Adjacent => (2 * pair, 2 * pair + 1),
             };
             let x = f64::from(head.values[first]) * magnitude;
@@ -155,7 +155,7 @@ impl Heads<'_> {
             head.values[first] = (x * cos - y * sin) as f32;
             head.values[second] = (x * sin + y * cos) as f32;
             if self.is_bounded {
-                // The norm and the turn take up to 24 roundings, and the angle up to 4 more.
+                // The norm and the rotation take up to 24 roundings, and the angle up to 4 more.
                 let doubt = (24.0 + 4.0 * angle.abs()) * ROUNDING * (x * x + y * y).sqrt() as f32;
                 head.doubts[first] = doubt;
                 head.doubts[second] = doubt;

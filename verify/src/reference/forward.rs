@@ -13,7 +13,7 @@ use super::attention::Heads;
 use super::delta_net::Recurrence;
 use super::hadamard;
 use super::product::Input;
-use super::rope::Turning;
+use super::rope::Frequencies;
 use super::rows::{Estimate, Rows, exponential_error, rms_norm, softmax};
 use super::text::Text;
 use super::witness::{Place, Witness};
@@ -73,7 +73,7 @@ impl<'a, W: Witness> Reference<'a, W> {
         self.layer = None;
         let normed = self.norm(stream, Slot::OutputNorm)?;
         let [mut logits] = self.products([architecture.head().slot], 0, &normed)?;
-        logits.scale(1.0 / architecture.multipliers.logit_divisor);
+        logits.scale(1.0 / architecture.settings.multipliers.logit_divisor);
         Ok(self.settle(Output::Logits, "the head", logits))
     }
 
@@ -91,7 +91,7 @@ impl<'a, W: Witness> Reference<'a, W> {
 
     fn embed(&mut self) -> Result<Rows> {
         let tokens = self.text.computed.iter().map(|&token| self.text.tokens[token]);
-        let mut rows = Rows::zeros(tokens.len(), self.architecture.width);
+        let mut rows = Rows::zeros(tokens.len(), self.architecture.settings.width);
         let embedding = self.tensors[&self.id(Slot::Embedding)];
         for (row, token) in rows.values.chunks_mut(rows.width).zip(tokens) {
             embedding.read_values(token as usize..token as usize + 1, row)?;
@@ -106,13 +106,13 @@ impl<'a, W: Witness> Reference<'a, W> {
             let doubts = hadamard::doubts(&embedded.rows.values, rotation.block);
             embedded.bounds.iter_mut().zip(doubts).for_each(|(bound, doubt)| *bound += doubt);
         }
-        embedded.scale(self.architecture.multipliers.embedding);
+        embedded.scale(self.architecture.settings.multipliers.embedding);
         Ok(self.settle(Output::Residual, "the embedding", embedded))
     }
 
     fn norm(&self, mut rows: Rows, slot: Slot) -> Result<Rows> {
         let weights = self.vector(slot)?;
-        let epsilon = self.architecture.norm_epsilon;
+        let epsilon = self.architecture.settings.norm_epsilon;
         rows.values.par_chunks_mut(rows.width).for_each(|row| rms_norm(row, &weights, epsilon));
         Ok(rows)
     }
@@ -175,7 +175,7 @@ impl<'a, W: Witness> Reference<'a, W> {
         let [terms] = self.products([slot], 0, rows)?;
         let mut sums = Estimate::nearly_exact(stream, W::IS_BOUNDED);
         for token in 0..rows.count() {
-            sums.add_row(token, &terms, token, self.architecture.multipliers.residual);
+            sums.add_row(token, &terms, token, self.architecture.settings.multipliers.residual);
         }
         Ok(self.settle(Output::Residual, step, sums))
     }
@@ -190,8 +190,8 @@ impl<'a, W: Witness> Reference<'a, W> {
             spec,
             biases: None,
             norms: None,
-            epsilon: self.architecture.norm_epsilon,
-            turning: Turning::of(self.model, spec, self.text.length())?,
+            epsilon: self.architecture.settings.norm_epsilon,
+            rope: Frequencies::of(self.model, spec, self.text.length())?,
             rounding: self.rounding,
             is_bounded: W::IS_BOUNDED,
         };
@@ -222,7 +222,7 @@ impl<'a, W: Witness> Reference<'a, W> {
             norm: self.vector(Slot::DeltaNorm)?,
             decay_biases: self.vector(Slot::DecayBias)?,
             decay_factors: self.vector(Slot::DecayFactor)?,
-            epsilon: self.architecture.norm_epsilon,
+            epsilon: self.architecture.settings.norm_epsilon,
             is_bounded: W::IS_BOUNDED,
         };
         let answers = recurrence.run(&projected, &self.text.computed);
@@ -277,7 +277,7 @@ impl<'a, W: Witness> Reference<'a, W> {
             let rows = hidden.pick(visits.iter().copied());
             let [terms] = self.products([Slot::ExpertDown], expert, &rows)?;
             for (row, &visit) in visits.iter().enumerate() {
-                let factor = shares[visit] * self.architecture.multipliers.residual;
+                let factor = shares[visit] * self.architecture.settings.multipliers.residual;
                 sums.add_row(visit / used, &terms, row, factor);
             }
         }

@@ -19,7 +19,7 @@ use tritpack_runtime::{Ranks, Rounding};
 use tritpack_ternary::{Activations, Change, Model, Progress, Result};
 
 pub(crate) use self::forward::Reference;
-pub(crate) use self::rope::Turning;
+pub(crate) use self::rope::Frequencies;
 pub(crate) use self::rows::{Estimate, Rows};
 pub(crate) use self::text::Text;
 pub(crate) use self::witness::{Place, Witness};
@@ -58,12 +58,12 @@ pub(crate) fn weights_read(model: &Model, ranks: &Ranks) -> u64 {
 
 /// Rounds the projections' inputs if the model was trained so, and otherwise nothing.
 ///
-/// A model that is ternary only because of `--absmean` has no authors, and may be so unstable that
+/// A model that is ternary only because of a rule has no authors, and may be so unstable that
 /// any rounding changes it. It is rounded as the engine rounds it, and that counts as part of the
 /// change that was asked for.
 fn authors_rounding(model: &Model) -> Result<Rounding> {
     let changes = model.provenance.requests_since(&Default::default());
-    let was_made_ternary = changes.iter().any(|change| matches!(change, Change::Absmean(_)));
+    let was_made_ternary = changes.iter().any(|change| matches!(change, Change::Rounded(_)));
     let mut rounding = Rounding { cache_in_f16: was_made_ternary, ..Rounding::default() };
     if was_made_ternary || model.activations == Activations::Token {
         for (id, tensor) in model.tensors_by_id()? {

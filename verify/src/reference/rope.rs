@@ -5,16 +5,16 @@ use std::f64::consts::PI;
 
 use tritpack_ternary::{Attention, Model, Result, RopeScaling, Slot, TensorId};
 
-/// How the pairs of a head turn.
+/// How the pairs of a head rotate.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Turning {
+pub(crate) struct Frequencies {
     /// For each pair, its angle at position 1.
     pub frequencies: Vec<f32>,
-    /// What the turned pair is multiplied by.
+    /// What the rotated pair is multiplied by.
     pub magnitude: f32,
 }
 
-impl Turning {
+impl Frequencies {
     /// In a text of `length` tokens, which picks among LongRoPE's divisors.
     pub fn of(model: &Model, attention: &Attention, length: usize) -> Result<Self> {
         let rope = attention.rope;

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gguf_rs_lib::format::GGUFValueType;
+use tritpack_ternary::graph_keys::KeyReader;
 use tritpack_ternary::{
     Architecture, Code, Error, HeadOrder, Metadata, Mixer, Result, Slot, TensorId, Value,
 };
 
-use super::classes::unsupported;
 use super::fused;
 
 pub(super) const PREFIX: &str = "prism.hadamard.";
@@ -41,9 +41,13 @@ pub(super) const KEYS: [&str; 11] = [
 const FIXED: [(&str, &str); 2] =
     [(TRANSFORM, "normalized-sylvester-walsh-hadamard"), (AXIS, "input-last-dimension")];
 
+fn unsupported(metadata: &Metadata, key: &str) -> Error {
+    KeyReader::new(metadata, "").unsupported(key)
+}
+
 /// Whether the embedding is rotated and is also the head, which only version 2 allows.
 fn is_tied(architecture: &Architecture) -> bool {
-    architecture.tied && architecture.is_rotated(architecture.head())
+    architecture.settings.tied && architecture.is_rotated(architecture.head())
 }
 
 /// Adds the rotation that `metadata` describes, if it describes one.

@@ -3,9 +3,8 @@
 mod classes;
 mod fused;
 mod hadamard;
-mod names;
 mod read;
 mod write;
 
-pub(crate) use read::{named_family, read, usual_multipliers};
+pub(crate) use read::{named_family, read};
 pub(crate) use write::{carry, write};

@@ -12,7 +12,7 @@ use tritpack_ternary::{
     Code, Cost, Encoding, Error, Float, Grid, Metadata, Result, Shape, Survey, Tensor,
 };
 
-use super::{Fit, Layout, Misfit, Packer, Piece};
+use super::{Encoder, Fit, Misfit, Packer, Piece};
 
 pub(crate) const NAME: &str = "BITCOS";
 pub(crate) const SUFFIXES: [&str; 3] = [".presence", ".signs", ".scales"];
@@ -108,7 +108,7 @@ pub fn stored_cost(tensor: &Tensor, survey: &Survey) -> Cost {
     Cost { symbol_bits: symbol_bits - spare, scale_bits, padding_bits: padding_bits + spare }
 }
 
-impl Layout for Bitcos {
+impl Encoder for Bitcos {
     fn name(&self) -> &'static str {
         NAME
     }

@@ -11,7 +11,7 @@ use tritpack_ternary::{
 
 use self::read::Reader;
 use super::counting::Coding;
-use super::{Fit, Label, Layout, Misfit, Packed, Packer, f16_error};
+use super::{Encoder, Fit, Label, Misfit, Packed, Packer, f16_error};
 
 /// Where the scales are.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -186,7 +186,7 @@ impl Packed for Blocks {
     }
 }
 
-impl Layout for Writable {
+impl Encoder for Writable {
     fn name(&self) -> &'static str {
         self.blocks.label.name
     }

@@ -1,7 +1,7 @@
 //! BitNet: a norm before each output projection. Either class may have either nonlinearity, and
 //! engines know the two as two graphs.
 
-use super::{Class, Family, Windows};
+use super::{Class, Family, MlxClass, OwnSettings, Windows};
 use crate::{
     Activations, Attention, FeedForward, Hyperparameters, Layer, LayerParameters, Mixer, Network,
     Nonlinearity, Pairing, Slot,
@@ -20,6 +20,15 @@ const CLASSES: &[Class] = &[
         tied: false,
         windows: Windows::Never,
         has_masters: false,
+        decoder_types: &[],
+        in_transformers: true,
+        mlx: Some(MlxClass {
+            ignores: &["rope_parameters", "hidden_act"],
+            rope_base: 1e4,
+            tied: true,
+            has_traditional_rope: true,
+            is_packed: true,
+        }),
     },
     // 1bitLLM's class is one capital letter away from the one above.
     Class {
@@ -34,6 +43,9 @@ const CLASSES: &[Class] = &[
         tied: false,
         windows: Windows::Never,
         has_masters: true,
+        decoder_types: &[],
+        in_transformers: false,
+        mlx: None,
     },
 ];
 
@@ -45,7 +57,9 @@ pub(super) static BITNET: Family = Family {
     gguf_pairing: Pairing::Halves,
     activations: Activations::Token,
     feed_forward_norm: Slot::FeedForwardNorm,
-    features: &[],
+    has_offset_norms: false,
+    allows_rotation: false,
+    own: OwnSettings::NONE,
     layer: |model, layer| Ok(gated_by(Nonlinearity::Silu, model, layer)),
 };
 
@@ -57,7 +71,9 @@ pub(super) static BITNET_B158: Family = Family {
     gguf_pairing: Pairing::Halves,
     activations: Activations::Token,
     feed_forward_norm: Slot::FeedForwardNorm,
-    features: &[],
+    has_offset_norms: false,
+    allows_rotation: false,
+    own: OwnSettings::NONE,
     layer: |model, layer| Ok(gated_by(Nonlinearity::SquaredRelu, model, layer)),
 };
 

@@ -1,6 +1,6 @@
 //! Llama, and everything with its shape.
 
-use super::{Class, Family, Feature, Windows};
+use super::{Class, Family, MlxClass, OwnSettings, Windows};
 use crate::{
     Activations, Attention, FeedForward, Hyperparameters, Layer, LayerParameters, Mixer, Network,
     Nonlinearity, Pairing, Result, Slot,
@@ -18,6 +18,15 @@ const CLASS: Class = Class {
     tied: false,
     windows: Windows::Never,
     has_masters: false,
+    decoder_types: &[],
+    in_transformers: true,
+    mlx: Some(MlxClass {
+        ignores: &["rope_parameters"],
+        rope_base: 1e4,
+        tied: true,
+        has_traditional_rope: true,
+        is_packed: false,
+    }),
 };
 
 pub(super) static LLAMA: Family = Family {
@@ -26,13 +35,21 @@ pub(super) static LLAMA: Family = Family {
     classes: &[
         CLASS,
         Class { stem: "LLaMA", ..CLASS },
-        Class { stem: "MobileLLM", model_type: "mobilellm", ..CLASS },
+        Class {
+            stem: "MobileLLM",
+            model_type: "mobilellm",
+            in_transformers: false,
+            mlx: None,
+            ..CLASS
+        },
     ],
     nonlinearity: Nonlinearity::Silu,
     gguf_pairing: Pairing::Adjacent,
     activations: Activations::Group128,
     feed_forward_norm: Slot::FeedForwardNorm,
-    features: &[Feature::Hadamard],
+    has_offset_norms: false,
+    allows_rotation: true,
+    own: OwnSettings::NONE,
     layer,
 };
 

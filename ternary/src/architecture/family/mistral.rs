@@ -1,6 +1,6 @@
 //! Mistral: Llama with a sliding window in every layer. GGUF has no name of its own for it.
 
-use super::{Class, Family, Windows, llama};
+use super::{Class, Family, MlxClass, OwnSettings, Windows, llama};
 use crate::Nonlinearity;
 
 pub(super) static MISTRAL: Family = Family {
@@ -16,6 +16,16 @@ pub(super) static MISTRAL: Family = Family {
         tied: false,
         windows: Windows::Always,
         has_masters: false,
+        decoder_types: &[],
+        in_transformers: true,
+        mlx: Some(MlxClass {
+            ignores: &["rope_parameters", "sliding_window"],
+            rope_base: 1e4,
+            tied: true,
+            has_traditional_rope: true,
+            is_packed: false,
+        }),
     }],
+    own: OwnSettings::NONE,
     ..llama::LLAMA
 };

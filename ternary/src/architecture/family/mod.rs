@@ -2,6 +2,8 @@
 //! [`Family::ALL`].
 
 mod bitnet;
+mod class;
+mod experts;
 mod llama;
 mod maple;
 mod minicpm;
@@ -12,8 +14,13 @@ mod qwen35;
 
 use std::fmt;
 
+pub use self::class::{Class, MlxClass, Windows};
+pub use self::minicpm::minicpm_multipliers;
 use super::{Hyperparameters, Layer, LayerParameters, Nonlinearity, Pairing, Slot};
-use crate::{Activations, Result};
+use crate::classes::KeyTable;
+use crate::graph_keys::{KeyReader, KeyWriter};
+use crate::json::Node;
+use crate::{Activations, Code, Result};
 
 /// A function from settings to layers, with the names that files know it by.
 pub struct Family {
@@ -31,72 +38,42 @@ pub struct Family {
     pub activations: Activations,
     /// The norm before a feed-forward part, which GGUF has two names for.
     pub feed_forward_norm: Slot,
-    /// What its files may or must say, beyond what all families' do.
-    pub features: &'static [Feature],
+    /// Whether its checkpoints keep the weights of most norms less one.
+    pub has_offset_norms: bool,
+    /// Whether engines apply a [`Hadamard`](super::Hadamard) rotation in its graph.
+    pub allows_rotation: bool,
+    /// The settings that it has beyond those of every family.
+    pub own: OwnSettings,
     /// Makes the spec of a layer.
     pub(super) layer: fn(&Hyperparameters, &LayerParameters) -> Result<Layer>,
 }
 
-/// Something that the files of only some families have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Feature {
-    /// Experts in every layer.
-    Experts,
-    /// A limit on the products inside an expert.
-    Clamp,
-    /// [`Multipliers`](super::Multipliers).
-    Multipliers,
-    /// Layers with a [`DeltaNet`](super::DeltaNet).
-    DeltaNets,
-    /// Rope over only a part of each head.
-    PartialRope,
-    /// No rope in the layers that do not slide.
-    UnturnedGlobals,
-    /// Norms whose weights a checkpoint keeps less one.
-    OffsetNorms,
-    /// Leave to have a [`Hadamard`](super::Hadamard) rotation.
-    Hadamard,
+/// The keys that only one family has, and how they are read and written. Each reader completes
+/// settings in which the keys of every family have been read.
+pub struct OwnSettings {
+    /// The keys of `config.json` that have another class in this family, or any.
+    pub config_keys: KeyTable,
+    /// Reads those keys.
+    pub read_config: fn(Node, &Class, &mut Hyperparameters) -> Result<()>,
+    /// Adds them to an export's config.
+    pub write_config: fn(&Hyperparameters, &mut serde_json::Value),
+    /// The keys of a GGUF that are honoured in this family alone.
+    pub gguf_keys: &'static [&'static str],
+    /// Reads those keys.
+    pub read_gguf: fn(KeyReader, &mut Hyperparameters) -> Result<()>,
+    /// Sets them.
+    pub write_gguf: fn(&Hyperparameters, &mut KeyWriter),
 }
 
-/// A class of transformers or of a repository's own code, with the defaults of its config.
-pub struct Class {
-    /// Its name in `architectures`, without `ForCausalLM`.
-    pub stem: &'static str,
-    /// The `model_type` that goes with it.
-    pub model_type: &'static str,
-    /// The default of `hidden_act`.
-    pub nonlinearity: Nonlinearity,
-    /// The default of `rms_norm_eps`.
-    pub norm_epsilon: f64,
-    /// The default of `rope_theta`.
-    pub rope_base: f64,
-    /// The default of `partial_rotary_factor`, unless programs disagree on it.
-    pub rope_share: Option<f64>,
-    /// The default of `max_position_embeddings`.
-    pub context: usize,
-    /// The default of `head_dim`, unless that is the width over the heads.
-    pub head_size: Option<usize>,
-    /// The default of `tie_word_embeddings`.
-    pub tied: bool,
-    /// Which layers `sliding_window` applies to.
-    pub windows: Windows,
-    /// Whether its layers always quantize their weights as they run.
-    pub has_masters: bool,
-}
-
-/// The layers that a class gives a sliding window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Windows {
-    /// None.
-    Never,
-    /// All, unless `sliding_window` is null.
-    Always,
-    /// All, if `use_sliding_window` is set.
-    OnRequest,
-    /// If `use_sliding_window` is set, those that `layer_types` or `max_window_layers` pick.
-    OnRequestByLayer,
-    /// Those that `layer_types` picks.
-    Listed,
+impl OwnSettings {
+    const NONE: Self = Self {
+        config_keys: KeyTable { refusal: Code::UnsupportedSetting, rows: &[] },
+        read_config: |_, _, _| Ok(()),
+        write_config: |_, _| {},
+        gguf_keys: &[],
+        read_gguf: |_, _| Ok(()),
+        write_gguf: |_, _| {},
+    };
 }
 
 impl Family {
@@ -113,11 +90,6 @@ impl Family {
         &bitnet::BITNET_B158,
         &bitnet::BITNET,
     ];
-
-    /// Whether its files have `feature`.
-    pub fn has(&self, feature: Feature) -> bool {
-        self.features.contains(&feature)
-    }
 
     /// The family with this value of `general.architecture`.
     pub fn named(name: &str) -> Option<&'static Self> {

@@ -1,6 +1,6 @@
 //! Qwen2 and Qwen2.5: biases on the queries, keys and values.
 
-use super::{Class, Family, Windows};
+use super::{Class, Family, MlxClass, OwnSettings, Windows};
 use crate::{
     Activations, Attention, FeedForward, Hyperparameters, Layer, LayerParameters, Mixer, Network,
     Nonlinearity, Pairing, Result, Slot,
@@ -21,12 +21,23 @@ pub(super) static QWEN2: Family = Family {
         tied: false,
         windows: Windows::OnRequestByLayer,
         has_masters: false,
+        decoder_types: &[],
+        in_transformers: true,
+        mlx: Some(MlxClass {
+            ignores: &["rope_parameters", "head_dim", "use_sliding_window"],
+            rope_base: 1e6,
+            tied: true,
+            has_traditional_rope: true,
+            is_packed: false,
+        }),
     }],
     nonlinearity: Nonlinearity::Silu,
     gguf_pairing: Pairing::Halves,
     activations: Activations::Group128,
     feed_forward_norm: Slot::FeedForwardNorm,
-    features: &[],
+    has_offset_norms: false,
+    allows_rotation: false,
+    own: OwnSettings::NONE,
     layer,
 };
 

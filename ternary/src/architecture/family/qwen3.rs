@@ -1,9 +1,11 @@
 //! Qwen3: a norm on each query and key head, and in its larger models experts in every layer.
 
-use super::{Class, Family, Feature, Windows};
+use super::{Class, Family, MlxClass, OwnSettings, Windows, experts};
+use crate::classes::Class::Honoured;
+use crate::classes::KeyTable;
 use crate::{
-    Activations, Attention, Error, Experts, FeedForward, Hyperparameters, Layer, LayerParameters,
-    Mixer, Network, Nonlinearity, Pairing, Result, Slot,
+    Activations, Attention, Code, Error, Experts, FeedForward, Hyperparameters, Layer,
+    LayerParameters, Mixer, Network, Nonlinearity, Pairing, Result, Slot,
 };
 
 pub(super) static QWEN3: Family = Family {
@@ -21,12 +23,23 @@ pub(super) static QWEN3: Family = Family {
         tied: false,
         windows: Windows::OnRequestByLayer,
         has_masters: false,
+        decoder_types: &[],
+        in_transformers: true,
+        mlx: Some(MlxClass {
+            ignores: &["use_sliding_window"],
+            rope_base: 1e4,
+            tied: false,
+            has_traditional_rope: false,
+            is_packed: false,
+        }),
     }],
     nonlinearity: Nonlinearity::Silu,
     gguf_pairing: Pairing::Halves,
     activations: Activations::Group128,
     feed_forward_norm: Slot::FeedForwardNorm,
-    features: &[Feature::Hadamard],
+    has_offset_norms: false,
+    allows_rotation: true,
+    own: OwnSettings::NONE,
     layer: dense_layer,
 };
 
@@ -45,12 +58,33 @@ pub(super) static QWEN3_MOE: Family = Family {
         tied: false,
         windows: Windows::OnRequest,
         has_masters: false,
+        decoder_types: &[],
+        in_transformers: true,
+        mlx: Some(MlxClass {
+            ignores: &["rope_parameters", "rope_scaling", "use_sliding_window"],
+            rope_base: 1e4,
+            tied: false,
+            has_traditional_rope: false,
+            is_packed: false,
+        }),
     }],
     nonlinearity: Nonlinearity::Silu,
     gguf_pairing: Pairing::Halves,
     activations: Activations::Group128,
     feed_forward_norm: Slot::FeedForwardNorm,
-    features: &[Feature::Experts, Feature::Hadamard],
+    has_offset_norms: false,
+    allows_rotation: true,
+    own: OwnSettings {
+        config_keys: KeyTable {
+            refusal: Code::UnsupportedSetting,
+            rows: &[(Honoured, experts::CONFIG_KEYS)],
+        },
+        read_config: |config, _, settings| experts::read_config(config, false, settings),
+        write_config: experts::write_config,
+        gguf_keys: &[experts::COUNT, experts::USED, experts::HIDDEN],
+        read_gguf: experts::read_gguf,
+        write_gguf: experts::write_gguf,
+    },
     layer: layer_of_experts,
 };
 

@@ -25,7 +25,7 @@ pub(super) struct Client<'a> {
     model: Option<String>,
     /// The keys that the server has not refused yet. The last is in use.
     keys: Vec<String>,
-    patience: Duration,
+    timeout: Duration,
     progress: &'a Progress,
 }
 
@@ -58,7 +58,7 @@ impl<'a> Client<'a> {
     pub(super) fn new(
         address: &str,
         file: &'a Path,
-        patience: Duration,
+        timeout: Duration,
         progress: &'a Progress,
     ) -> Result<Self> {
         let scheme = if address.contains("://") { "" } else { "http://" };
@@ -77,7 +77,7 @@ impl<'a> Client<'a> {
         let http = blocking::Client::builder().redirect(redirect::Policy::none()).build();
         let http = http
             .map_err(|e| Error::fault(Code::Network, e.to_string(), "check the proxy settings"))?;
-        Ok(Self { http, root, file, model, keys: keys(), patience, progress })
+        Ok(Self { http, root, file, model, keys: keys(), timeout, progress })
     }
 
     /// The answer to `question`, which is an object.
@@ -119,7 +119,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Asks until the server takes a key and is neither loading nor busy, or patience runs out.
+    /// Asks until the server takes a key and is neither loading nor busy, or the time is up.
     fn ask(&mut self, route: &str, question: Option<&Value>) -> Result<Answer> {
         let start = Instant::now();
         loop {
@@ -135,10 +135,10 @@ impl<'a> Client<'a> {
                     return Err(Error::refused(Code::ServerKey, message, hint));
                 }
                 StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
-                    if start.elapsed() >= self.patience {
+                    if start.elapsed() >= self.timeout {
                         let message = format!(
                             "the server at {root} is still loading or busy after {} s: {}",
-                            self.patience.as_secs(),
+                            self.timeout.as_secs(),
                             answer.reason()
                         );
                         let hint = "try again, or raise --server-timeout";
@@ -163,11 +163,11 @@ impl<'a> Client<'a> {
             request = request.bearer_auth(key);
         }
         let silent = || {
-            let seconds = self.patience.as_secs();
+            let seconds = self.timeout.as_secs();
             let message = format!("the server at {root} gave no answer within {seconds} s");
             Error::fault(Code::ServerSilent, message, "check on it, or raise --server-timeout")
         };
-        let response = request.timeout(self.patience).send().map_err(|cause| {
+        let response = request.timeout(self.timeout).send().map_err(|cause| {
             if cause.is_timeout() {
                 return silent();
             }

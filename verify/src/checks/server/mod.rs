@@ -71,7 +71,7 @@ pub(crate) fn check(
     warnings: &mut Vec<Warning>,
     progress: &Progress,
 ) -> Result<Check> {
-    let (address, patience) = request.server.expect("only a named server is checked");
+    let (address, timeout) = request.server.expect("only a named server is checked");
     let tokens = &tokens[..tokens.len().min(POSITIONS)];
     let logits = decoder.all_logits(tokens)?;
     let long = LongFactors::decode(decoder, tokens)?;
@@ -79,7 +79,7 @@ pub(crate) fn check(
     if request.settings.ranks.rank() > 0 {
         return Ok(Check::passed("server", "rank 0 asks the server"));
     }
-    let mut client = Client::new(address, &model.files[0], patience, progress)?;
+    let mut client = Client::new(address, &model.files[0], timeout, progress)?;
     progress.begin("waiting for the server", 1);
     if let Some(difference) = compare_tokens(&mut client, model, warnings)? {
         return Ok(Check::failed("server", difference));
@@ -116,7 +116,7 @@ impl LongFactors {
                 RopeScaling::Long { original_context, .. } => Some(original_context),
                 _ => None,
             });
-        let lengths = tokens.len()..architecture.context;
+        let lengths = tokens.len()..architecture.settings.context;
         let Some(original_context) = original.filter(|length| lengths.contains(length)) else {
             return Ok(None);
         };

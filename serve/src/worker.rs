@@ -1,0 +1,50 @@
+//! The thread that computes. Every rank has one, and all make the same passes.
+
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use tritpack_runtime::{Ranks, Runner};
+use tritpack_ternary::{Progress, Result};
+
+use crate::queue::{Command, RequestQueue};
+use tritpack_runtime::Scheduler;
+
+/// How often idle ranks meet all the same, which is how each knows that the others are there.
+const HEARTBEAT: Duration = Duration::from_millis(200);
+
+/// Obeys the commands of all ranks until one says to stop, and returns that rank.
+pub(crate) fn work(
+    mut runner: Runner,
+    mut scheduler: Scheduler,
+    ranks: &Ranks,
+    queue: &RequestQueue,
+    inbox: &Receiver<Command>,
+) -> Result<usize> {
+    // A signal must not end a pass on one rank alone, so it comes as a command.
+    let never_cancelled = Progress::default();
+    loop {
+        let mut commands = Vec::new();
+        if scheduler.is_idle() {
+            if ranks.rank() == 0 {
+                commands.extend(inbox.recv_timeout(HEARTBEAT));
+            }
+            ranks.meet();
+        }
+        commands.extend(inbox.try_iter());
+        for (rank, commands) in ranks.all(commands)?.into_iter().enumerate() {
+            for command in commands {
+                match command {
+                    Command::Submit { number, request } => {
+                        scheduler.submit(&runner, number, request)?;
+                    }
+                    Command::CancelChoice(ended) => scheduler.cancel(|choice| choice == ended),
+                    Command::CancelRequest(number) => {
+                        scheduler.cancel(|choice| choice.request == number);
+                    }
+                    Command::Stop => return Ok(rank),
+                }
+            }
+        }
+        queue.deliver(scheduler.step(&mut runner, &never_cancelled)?);
+    }
+}
