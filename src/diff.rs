@@ -37,8 +37,18 @@ pub fn diff(
 ) -> Result<Difference> {
     let progress = &context.progress;
     context.install(|| {
-        let a = a.open(progress)?;
-        let b = b.open(progress)?;
-        tritpack_verify::diff(&a, &b, options.text.as_deref(), progress)
+        let open = |source: &Source, weights_only| {
+            let mut source = source.among_several(progress)?;
+            source.weights_only = weights_only;
+            source.open(progress)
+        };
+        let (mut first, mut second) = (open(a, false)?, open(b, false)?);
+        // A file of weights only has its checkpoint's names.
+        match (first.is_weights_only(), second.is_weights_only()) {
+            (true, false) => second = open(b, true)?,
+            (false, true) => first = open(a, true)?,
+            _ => {}
+        }
+        tritpack_verify::diff(&first, &second, options.text.as_deref(), progress)
     })
 }

@@ -45,6 +45,8 @@ pub struct Export {
     pub bytes: u64,
     /// The type of its floats: `bfloat16`, `float16` or `float32`.
     pub dtype: &'static str,
+    /// How the trits were obtained, such as `absmax-128`.
+    pub rule: String,
     /// What the user should know.
     pub warnings: Vec<Warning>,
 }
@@ -101,7 +103,13 @@ pub fn export(
         let bytes = staged.publish(&Replacement { old_files: &old_files, ..rules }, progress)?;
         let dtype = plan.dtype();
         let warnings = model.warnings.iter().cloned().chain(plan.warnings).chain(misnamed(&path));
-        Ok(Export { path: path.clone(), bytes, dtype, warnings: warnings.collect() })
+        Ok(Export {
+            path: path.clone(),
+            bytes,
+            dtype,
+            rule: model.provenance.rule.clone(),
+            warnings: warnings.collect(),
+        })
     })
 }
 

@@ -46,11 +46,15 @@ pub fn inspect(
     context.install(|| {
         for source in sources {
             let name = source.path().display().to_string();
-            let audited = source.carrying_unknown_settings().open(progress).and_then(|model| {
-                inspection.warnings.extend(model.warnings.iter().cloned());
-                inspection.warnings.extend(tritpack_packer::rotation_warning(&model));
-                audit(&name, &model, options.measure_zstd, progress)
-            });
+            let audited = source
+                .carrying_unknown_settings()
+                .among_several(progress)
+                .and_then(|own| own.open(progress))
+                .and_then(|model| {
+                    inspection.warnings.extend(model.warnings.iter().cloned());
+                    inspection.warnings.extend(tritpack_packer::rotation_warning(&model));
+                    audit(&name, &model, options.measure_zstd, progress)
+                });
             inspection.models.push(match audited {
                 Ok(audit) => {
                     inspection.warnings.extend(audit.findings.iter().cloned());

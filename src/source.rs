@@ -120,6 +120,12 @@ impl Source {
         source
     }
 
+    /// The same source for a task that is given one tokenizer for several, of which a GGUF keeps its own.
+    pub(crate) fn among_several(&self, progress: &Progress) -> Result<Self> {
+        let has_own = self.tokenizer.is_some() && self.locate(progress)?.is_gguf;
+        Ok(Self { tokenizer: self.tokenizer.clone().filter(|_| !has_own), ..self.clone() })
+    }
+
     /// Finds the files, and downloads them if they are on the Hub.
     pub(crate) fn locate(&self, progress: &Progress) -> Result<Location> {
         tritpack_converter::locate(&self.path, Needed::Model, progress)
@@ -169,6 +175,7 @@ impl Source {
         }
         watch.narrow_to(&model.files);
         watch.check()?;
+        model.files.extend(tokenizer.iter().flat_map(tokenizer_files));
         let settled = Self {
             path: watch.location().path.clone(),
             tokenizer: tokenizer.map(|location| location.path),
@@ -210,6 +217,15 @@ impl Source {
         }
         Ok(model)
     }
+}
+
+/// The files by which an output is known to replace the tokenizer at `location`.
+fn tokenizer_files(location: &Location) -> Vec<PathBuf> {
+    if location.is_gguf {
+        return vec![location.path.clone()];
+    }
+    let files = ["tokenizer.json", "tokenizer.model", "vocab.json"].into_iter();
+    files.map(|file| location.folder_and_file().0.join(file)).filter(|path| path.exists()).collect()
 }
 
 /// Gives `model` the vocabulary of the GGUF at `path`.

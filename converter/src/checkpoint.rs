@@ -49,9 +49,17 @@ pub fn open(location: &Location, options: OpenOptions, progress: &Progress) -> R
     let Weights { tensors: mut stored, files, file_bytes, mut warnings, .. } = weights;
 
     let declaration = Declaration::read(config, loader)?;
+    if options.weights_only
+        && Rotation::read(folder, config, &mut stored.clone(), &mut warnings)?.is_some()
+    {
+        let message =
+            "its weights mean nothing without their Hadamard rotation, which is part of the graph";
+        return Err(Error::usage(message, "leave out --weights-only").in_file(folder));
+    }
+    let no_config = || missing_config(folder, "put the model's `config.json` beside its weights");
     let graph = match document.exists() {
         _ if options.weights_only => Err(Error::weights_only()),
-        false => Err(missing_config(folder, "put the model's `config.json` beside its weights")),
+        false => Err(no_config()),
         true => (declaration.review(config, &mut warnings))
             .and_then(|()| loader.graph(folder, config, &mut warnings)),
     };
@@ -62,8 +70,11 @@ pub fn open(location: &Location, options: OpenOptions, progress: &Progress) -> R
     }
     let graph = graph
         .and_then(|graph| Ok((graph, Rotation::read(folder, config, &mut stored, &mut warnings)?)));
-    let tensors = storage::read(stored, &declaration, options.rule, graph.is_ok(), progress);
+    // A config beside a trainer's file may be another model's.
+    let has_graph = graph.is_ok() && stored.keys().any(|name| Role::of(name).is_projection());
+    let tensors = storage::read(stored, &declaration, options.rule, has_graph, progress);
     let mut tensors = tensors.map_err(|error| match (&graph, error.id()) {
+        (_, Code::InvalidConfig) if !document.exists() => no_config(),
         (Err(missing), Code::UnsupportedQuantization) if !options.weights_only => {
             error.at(format_args!("{missing}, and its weights cannot be read either"))
         }
@@ -75,7 +86,7 @@ pub fn open(location: &Location, options: OpenOptions, progress: &Progress) -> R
     }
 
     let (provenance, storage) = describe(location, &tensors, options.rule, &mut warnings);
-    let ternary = check_ternary(&tensors, graph.is_ok());
+    let ternary = check_ternary(&tensors, has_graph);
     let mut tensors: Vec<Tensor> = tensors.into_iter().map(|(tensor, _)| tensor).collect();
     let architecture = graph.and_then(|(graph, rotation)| {
         let (architecture, renamed) = graph::rename(graph, rotation, &declaration, &tensors)?;
@@ -236,6 +247,11 @@ fn check_ternary(tensors: &[(Tensor, Kind)], has_graph: bool) -> Result<()> {
     // A NaN also keeps a tensor from being recovered, and is then the better thing to report.
     tensor.for_bytes(0..tensor.shape.rows(), |_, _| Ok(()))?;
     let error = Error::not_ternary(&tensor.name);
+    if tensor.encoding().is_some_and(|encoding| encoding.float().is_none()) {
+        let message = format!("it is {}, and trits are only found in floats", tensor.stored_as);
+        let hint = "save the weights as float32 or bfloat16";
+        return Err(Error::refused(Code::NotTernary, message, hint).in_tensor(&tensor.name));
+    }
     // Rules are tried by running the model, which takes its graph.
     let hint = "if these are master weights, pass their rule with --absmean or --absmax";
     Err(if has_graph { error } else { error.with_hint(hint) })

@@ -24,7 +24,8 @@ pub fn single_threaded() {
 /// Opens a checkpoint.
 pub fn open_checkpoint(folder: &Path) -> Result<Model> {
     let progress = Progress::default();
-    let location = tritpack_converter::locate(folder, tritpack_converter::Needed::Model, &progress)?;
+    let location =
+        tritpack_converter::locate(folder, tritpack_converter::Needed::Model, &progress)?;
     tritpack_converter::open(&location, Default::default(), &progress)
 }
 

@@ -9,7 +9,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tritpack import _native
-from tritpack._arguments import (Keys, MetadataValue, Rule, Source, count, keys, read_as, refuse, spelled,)
+from tritpack._arguments import (
+    Keys,
+    MetadataValue,
+    Rule,
+    Source,
+    count,
+    keys,
+    read_as,
+    refuse,
+    spelled,
+)
 from tritpack._errors import VerificationError
 
 Report = dict[str, Any]
@@ -92,7 +102,8 @@ def convert(
             which also gets a Modelfile.
         absmean: Rounds master weights by ``tensor`` (or True), ``tensor-bf16``, ``row`` or a group
             size. ``auto`` tries every known rule on a text.
-        absmax: Rounds them as ternary-qat does, by ``tensor``, ``row`` or a group size (True is 128).
+        absmax: Rounds them as ternary-qat does, by ``tensor``, ``row`` or a group size. True is
+            128.
         ignore_setting: Unknown settings, or ``auto_map``, that the model does not depend on.
         tokenizer: A source to take the checkpoint's tokenizer from.
         embeddings: The type of the embedding and head: ``keep``, ``f16``, ``q8_0`` or ``q6_k``.
@@ -109,8 +120,8 @@ def convert(
         max_kl: Verifies, and fails above this mean KL divergence from the reference decoder.
         max_loss: Verifies, and fails if the changes asked for cost a mean KL above this.
         max_perplexity: Fails a file whose perplexity is above this.
-        strict: Fails on a setting that was never seen, a check that could not be made, or a model
-            that predicts at chance.
+        strict: Fails on an unknown setting; with `verify`, also on a check that could not be made,
+            or a model that predicts at chance.
         threads: The default is one for each core.
 
     Raises:

@@ -108,7 +108,7 @@ struct Flags {
     /// Verify, and fail above this perplexity
     #[arg(long, value_name = "X")]
     max_perplexity: Option<f64>,
-    /// Fail on a setting that tritpack has never seen, a check that could not be made, or a model
+    /// Fail on an unknown setting; with --verify, also on a check that could not be made, or a model
     /// that predicts at chance
     #[arg(long)]
     strict: bool,

@@ -39,12 +39,13 @@ impl Arguments {
         let options = ExportOptions::default().form(self.form).force(self.force);
         let report = export(&source, self.output, &options, context)?;
 
-        let header = ["folder", "size", "form", "floats", "loads in"].map(String::from);
+        let header = ["folder", "size", "form", "floats", "rule", "loads in"].map(String::from);
         let row = [
             report.path.display().to_string(),
             ByteSize(report.bytes).display().si().to_string(),
             self.form.name().to_owned(),
             report.dtype.to_owned(),
+            report.rule.clone(),
             self.form.framework().to_owned(),
         ];
         let mut outcome = Outcome::new(&report, table([header, row].map(Vec::from), 1..2));

@@ -199,24 +199,43 @@ pub struct Warning {
     #[serde(skip)]
     id: Code,
     #[serde(skip)]
-    setting: Option<String>,
+    unknown_keys: Vec<String>,
+    /// Whether those may change the model.
+    #[serde(skip)]
+    refuses: bool,
 }
 
 #[doc(hidden)]
 impl Warning {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code: code.name(), message: message.into(), tensor: None, id: code, setting: None }
+        Self {
+            code: code.name(),
+            message: message.into(),
+            tensor: None,
+            id: code,
+            unknown_keys: Vec::new(),
+            refuses: false,
+        }
     }
 
     /// Tells of a setting that may change the model. Tasks that need the model's function refuse it,
     /// unless the user has said to ignore `key`.
     pub fn unless_ignored(key: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { setting: Some(key.into()), ..Self::new(Code::UnknownSetting, message) }
+        Self {
+            unknown_keys: vec![key.into()],
+            refuses: true,
+            ..Self::new(Code::UnknownSetting, message)
+        }
     }
 
     /// The key of such a setting.
-    pub fn setting(&self) -> Option<&str> {
-        self.setting.as_deref()
+    pub fn refused_key(&self) -> Option<&str> {
+        self.unknown_keys.first().filter(|_| self.refuses).map(String::as_str)
+    }
+
+    /// The unknown settings that it tells of.
+    pub fn unknown_keys(&self) -> &[String] {
+        &self.unknown_keys
     }
 
     /// The code as tritpack's own control flow compares it.
@@ -234,7 +253,9 @@ impl Warning {
         }
         let names = crate::text::list(names, "and");
         let message = format!("tritpack does not know {names} in {place}, and passes over that");
-        (!keys.is_empty()).then(|| Self::new(Code::UnknownSetting, message))
+        let unknown_keys = keys.iter().map(|&key| key.to_owned()).collect();
+        (!keys.is_empty())
+            .then(|| Self { unknown_keys, ..Self::new(Code::UnknownSetting, message) })
     }
 
     pub fn about(tensor: &str, code: Code, message: impl fmt::Display) -> Self {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::graph_keys::names::ARCHITECTURE;
 use crate::{
     Activations, Architecture, Change, Error, Metadata, Progress, Provenance, Result, Tensor,
     TensorId, Vocabulary, Warning, views,
@@ -51,33 +52,39 @@ impl Model {
     /// neither its graph nor its tokenizer.
     pub const WEIGHTS_ONLY: &str = "weightsonly";
 
+    /// Whether it is such a file, or a checkpoint that was opened to become one.
+    pub fn is_weights_only(&self) -> bool {
+        let architecture =
+            self.metadata.as_ref().and_then(|keys| keys.value(ARCHITECTURE)?.as_str());
+        architecture == Some(Self::WEIGHTS_ONLY)
+    }
+
     /// Refuses the first setting that may change the model and has not been [ignored].
     ///
     /// [ignored]: Self::ignore_settings
     pub fn check_settings(&self) -> Result<()> {
         let mut warnings = self.warnings.iter();
-        let Some((warning, key)) = warnings.find_map(|w| Some((w, w.setting()?))) else {
+        let Some((warning, key)) = warnings.find_map(|w| Some((w, w.refused_key()?))) else {
             return Ok(());
         };
         let hint = format!("if the model does not depend on it, pass --ignore-setting {key:.100}");
         Err(Error::refused(warning.id(), &warning.message, hint))
     }
 
-    /// Waives the refusal of each of `keys` that there is, and records that. What a file records
+    /// Waives the warning or refusal of each of `keys` that there is, and records that. What a file records
     /// as waived stays so.
     pub fn ignore_settings(&mut self, keys: &[String]) {
         let recorded = self.provenance.requests();
         self.warnings.retain(|warning| {
-            let Some(key) = warning.setting() else { return true };
-            let change = Change::IgnoredSetting(key.to_owned());
-            if recorded.contains(&change) {
-                return false;
+            let change = |key: &String| Change::IgnoredSetting(key.clone());
+            let is_new = |key: &&String| !recorded.contains(&change(key));
+            let new: Vec<_> = warning.unknown_keys().iter().filter(is_new).collect();
+            let is_waived =
+                !warning.unknown_keys().is_empty() && new.iter().all(|key| keys.contains(key));
+            for key in new.into_iter().filter(|_| is_waived) {
+                self.provenance.record(&change(key), "the model is taken not to depend on it");
             }
-            let is_ignored = keys.iter().any(|ignored| ignored == key);
-            if is_ignored {
-                self.provenance.record(&change, "the model is taken not to depend on it");
-            }
-            !is_ignored
+            !is_waived
         });
     }
 

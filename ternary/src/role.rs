@@ -34,7 +34,8 @@ pub enum Role {
 }
 
 impl Role {
-    pub(crate) fn of(name: &str) -> Self {
+    /// The role of a matrix with this name, in a GGUF or in a checkpoint.
+    pub fn of(name: &str) -> Self {
         let name = name.strip_suffix(".weight").unwrap_or(name);
         let has = |wanted: &[&str]| name.split('.').any(|part| wanted.contains(&part));
         match name.rsplit('.').next().unwrap_or(name) {

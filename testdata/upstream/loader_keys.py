@@ -36,7 +36,9 @@ def of_transformers(model_type: str) -> set[str]:
     own = [c for name, c in classes if c.__module__ == modeling.__name__ and "Vision" not in name]
     shared = [importlib.import_module(f"transformers.{name}") for name in SHARED]
     read = set().union(*(found(ATTRIBUTE, source) for source in own + shared))
-    return fields(config) | read | set(re.findall(r'kwargs\.\w+\("(\w+)"', inspect.getsource(config)))
+    return (
+        fields(config) | read | set(re.findall(r'kwargs\.\w+\("(\w+)"', inspect.getsource(config)))
+    )
 
 
 def of_mlx(model_type: str) -> set[str]:

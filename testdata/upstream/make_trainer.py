@@ -46,6 +46,7 @@ def main() -> None:
         },
         "script.pt": {"model": weights, "averaged": other, "adam": moments, "args": settings},
         "nested.pt": {"run": {"student": weights, "adam": moments}, "losses": torch.ones(3)},
+        "two-parts.pt": {"model": weights, "head": {"weight": torch.randn(6, 32)}},
         "two-models.pt": {"student": weights, "teacher": other},
     }
     for name, content in files.items():

@@ -174,3 +174,20 @@ fn a_storage_that_cannot_be_read_is_not_sent_to_inspect() {
     let run = Checkpoint::of("bonsai-mlx").configure(one_bit).convert(&[]).refuses("`bits`");
     assert!(!run.stderr.contains("inspect"), "{run:?}");
 }
+
+#[test]
+fn code_in_another_repository_is_refused_unless_that_is_known_to_have_none() {
+    let with_code = |model, repository| {
+        let class = format!("{repository}--modeling.Model");
+        Checkpoint::of(model).configure(json!({ "auto_map": { "AutoModelForCausalLM": class } }))
+    };
+    with_code("qwen2", "owner/name").is_refused("unknown_setting", "auto_map");
+    with_code("bitnet", "microsoft/bitnet-b1.58-2B-4T-bf16").convert(&[]).exits(0);
+}
+
+#[test]
+fn a_setting_that_is_waived_passes_strict() {
+    let checkpoint = Checkpoint::of("qwen2").configure(json!({ "new_knob": 3 }));
+    checkpoint.convert(&["--strict"]).exits(1);
+    checkpoint.convert(&["--strict", "--verify", "--ignore-setting", "new_knob"]).exits(0);
+}

@@ -88,3 +88,12 @@ fn a_model_that_is_ternary_already_needs_no_rule() {
     let both = sandbox.run(["inspect", "x", "--absmean", "--absmax", "--json"]).exits(2);
     assert_eq!(both.json()["error"]["code"], json!("usage"));
 }
+
+#[test]
+fn a_few_words_decide_no_rule() {
+    let checkpoint = Checkpoint::of("ternary-qat");
+    std::fs::write(checkpoint.0.path("text"), "the cat sat on the mat").unwrap();
+    assert_eq!(rule(&checkpoint, &["--absmean=auto", "--text", "text"]), "absmax-128");
+    let wrong = checkpoint.convert(&["--absmax=64", "--text", "text"]).exits(1);
+    assert!(!wrong.stdout.contains("master weights"));
+}

@@ -100,3 +100,55 @@ fn complete_shards_convert_beside_a_stale_index_or_none() {
     let checkpoint = checkpoint.remove("model-00001-of-00003.safetensors").remove(first);
     checkpoint.convert(&[]).refuses(first);
 }
+
+#[test]
+fn shards_are_found_however_they_are_numbered() {
+    for name in ["model-#-of-2", "model-0000#-of-000002", "model.safetensors-0000#-of-00002"] {
+        let checkpoint = Checkpoint::of("bitnet-master").remove("model.safetensors.index.json");
+        for number in ["1", "2"] {
+            let old = checkpoint.file(&format!("model-0000{number}-of-00002.safetensors"));
+            fs::rename(old, checkpoint.file(&(name.replace('#', number) + ".safetensors")))
+                .unwrap();
+        }
+        assert_eq!(checkpoint.gguf(&[]), Gguf::of("bitnet-master"), "{name}");
+    }
+}
+
+#[test]
+fn a_module_that_is_named_like_a_trainer_s_state_stays() {
+    let checkpoint = Checkpoint::of("qwen2").tensors(|tensors| {
+        let matrix = tensors["model.embed_tokens.weight"].clone();
+        for name in ["ema_gate.weight", "ema.model.embed_tokens.weight", "opt.state.0.exp_avg"] {
+            tensors.insert(name.into(), matrix.clone());
+        }
+    });
+    checkpoint.convert(&["--weights-only"]).exits(0).says("`ema` and `opt`");
+    let audit = checkpoint.0.json(["inspect", "out.gguf"]).to_string();
+    assert!(
+        audit.contains("ema_gate") && !audit.contains("ema.model") && !audit.contains("exp_avg")
+    );
+    checkpoint.0.run(["diff", "out.gguf", FOLDER]).exits(0);
+}
+
+#[test]
+fn weights_are_not_packed_without_their_rotation() {
+    Checkpoint::of("bonsai2").convert(&["--weights-only"]).refuses("Hadamard");
+}
+
+#[test]
+fn the_source_of_a_tokenizer_is_an_input_too() {
+    let snapshot = Checkpoint::of("qwen2").remove("tokenizer.json").remove("tokenizer_config.json");
+    let gguf = snapshot.0.convert("qwen2", "bitcos");
+    let over = ["convert", FOLDER, "--tokenizer", &gguf, "-o", &gguf, "--force", "--json"];
+    snapshot.0.run(over).exits(2).says("output_is_input");
+    snapshot.0.run(["diff", &gguf, FOLDER, "--tokenizer", &gguf]).exits(0);
+    snapshot.0.run(["export", &gguf, "-o", "base"]).exits(0);
+    let over = ["export", FOLDER, "--tokenizer", "base", "-o", "base", "--force", "--json"];
+    snapshot.0.run(over).exits(2).says("output_is_input");
+}
+
+#[test]
+fn a_part_of_the_model_beside_the_rest_is_kept() {
+    let counts = counts(&Sandbox::new(), &[&saved("two-parts.pt"), "--absmean"]);
+    assert!(counts["head.weight"].is_array() && counts["model.embed.weight"].is_array());
+}

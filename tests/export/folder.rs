@@ -90,6 +90,9 @@ fn the_old_model_s_licence_file_and_a_template_of_no_model_are_refused() {
     put(&sandbox, "LICENSE", "MIT");
     force(&sandbox, "b").refuses("is the licence of the old model");
 
+    fs::remove_file(sandbox.path("out/README.md")).unwrap();
+    force(&sandbox, "b").refuses("is the licence of the old model");
+
     fs::remove_dir_all(sandbox.path("out")).unwrap();
     put(&sandbox, "chat_template.jinja", "mine");
     force(&sandbox, "b").refuses("chat_template.jinja");

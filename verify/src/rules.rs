@@ -145,7 +145,7 @@ impl RuleTrials {
                 self.vocabulary
             );
             let hint = "if the model was trained ternary, name its rule, or have `convert` try a \
-                        text that it knows with --text";
+                        text that it knows, of 256 tokens or more, with --text";
             Error::refused(Code::NotTernary, message, hint)
         })
     }

@@ -25,8 +25,8 @@ const MORE: &str = "However little known the feelings or views of such a man may
     shall not want. He maketh me to lie down in green pastures: he leadeth me beside the still \
     waters. He restoreth my soul: he leadeth me in the paths of righteousness for his name's sake.";
 
-/// The most windows on which each rule is tried.
-const TRIAL_WINDOWS: usize = 3;
+/// The most tokens on which each rule is tried.
+const TRIAL_TOKENS: usize = 768;
 /// Room for the built-in text in any real vocabulary. A tiny one gets less of it, not a longer run.
 const BUILT_IN_TOKENS: usize = 128;
 /// The most tokens that are decoded together. Their logits take 131 MB with Llama 3's vocabulary.
@@ -46,16 +46,19 @@ pub(crate) fn tokenize(
     Ok(windows(&tokens, tokenizer.bos(), context.min(WINDOW)))
 }
 
-/// The windows on which rules are tried.
+/// The windows on which rules are tried. A `text` that is too short to tell them apart is not used.
 pub(crate) fn for_trials(
     text: Option<&str>,
     tokenizer: &Tokenizer,
     context: usize,
 ) -> Result<Vec<Vec<u32>>> {
-    let built_in = format!("{BUILT_IN}\n{MORE}");
-    let mut windows = tokenize(Some(text.unwrap_or(&built_in)), tokenizer, context)?;
-    windows.truncate(TRIAL_WINDOWS);
-    Ok(windows)
+    let own = text.map(|text| tokenizer.encode(text)).transpose()?;
+    let mut tokens = match own.filter(|tokens| tokens.len() >= WINDOW) {
+        Some(tokens) => tokens,
+        None => tokenizer.encode(&format!("{BUILT_IN}\n{MORE}"))?,
+    };
+    tokens.truncate(TRIAL_TOKENS);
+    Ok(windows(&tokens, tokenizer.bos(), context.min(WINDOW)))
 }
 
 /// The tokens that the model is asked to continue.

@@ -228,7 +228,10 @@ impl Verifier<'_> {
         if let Some(changed) = changed {
             self.report.mean_kl = Some(measures.rounding.mean_kl());
             self.report.top1_agreement = Some(measures.rounding.top1_agreement());
-            self.report.loss = measures.loss(changed, vocabulary);
+            let mut checks = self.report.checks.iter();
+            let is_wrong_rule =
+                checks.any(|own| own.name == "rule" && own.status == Status::Failed);
+            self.report.loss = measures.loss(changed, vocabulary, is_wrong_rule);
             let (check, large_kl) = measures.logits(request.gates.max_kl);
             self.record(check);
             let (check, large_loss) =

@@ -59,7 +59,9 @@ enum Place {
 }
 
 fn invalid(cause: impl Display) -> Error {
-    Error::damaged(Code::InvalidPickle, format!("not a readable PyTorch checkpoint: {cause}"))
+    let hint = "if PyTorch loads it, save the model's state dict alone, without complex tensors; if \
+                not, it is damaged, so copy or download it again";
+    Error::refused(Code::InvalidPickle, format!("not a readable PyTorch checkpoint: {cause}"), hint)
 }
 
 /// The model's tensors under its own names, and the trainer's entries that are left out.
@@ -105,7 +107,7 @@ fn outline<'a>(
         (PickleValue::List(items), _) => {
             Entry::list(items.iter().enumerate().map(|(index, item)| child(&index, item)))
         }
-        (_, Some(tensor)) => Entry::tensor(tensor.shape().len()),
+        (_, Some(tensor)) => Entry::tensor(tensor.shape()),
         (PickleValue::Unsupported(_), None) => {
             objects.push(name.to_owned());
             Entry::default()

@@ -32,9 +32,10 @@ pub(super) fn read(file: &Extent) -> Result<Contents> {
     }
     let mut tensors: Vec<_> = metadata.tensors().into_iter().collect();
     tensors.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    let is_state = |name: &str| is_trainer_state(name, |other| metadata.info(other).is_some());
     // A moving average alone is the model.
-    let has_model = tensors.iter().any(|(name, _)| !is_trainer_state(name));
-    let state = tensors.extract_if(.., |(name, _)| has_model && is_trainer_state(name));
+    let has_model = tensors.iter().any(|(name, _)| !is_state(name));
+    let state = tensors.extract_if(.., |(name, _)| has_model && is_state(name));
     let mut left_out: Vec<String> =
         state.filter_map(|(name, _)| name.split('.').next().map(str::to_owned)).collect();
     left_out.dedup();

@@ -1,7 +1,7 @@
 //! Which files of a folder hold a checkpoint's weights. Nothing else is read, so optimizer states
 //! and older checkpoints do no harm.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
 use tritpack_ternary::{Code, Error, Result, limits, text};
@@ -57,7 +57,8 @@ impl Shards {
             }
         }
         if let Some(file) = named.filter(|file| holds_weights(file.as_ref())) {
-            let files = Numbering::of(file).map_or(vec![file.to_owned()], Numbering::files);
+            let files =
+                Numbering::of(file).map_or(vec![file.to_owned()], |(set, _)| set.files(present));
             return Ok(Self::without_index(files));
         }
         let numbered = ENTRY_POINTS.iter().find_map(|whole| numbered(whole, present).transpose());
@@ -116,37 +117,44 @@ struct Numbering<'a> {
 }
 
 impl<'a> Numbering<'a> {
-    fn of(file: &'a str) -> Option<Self> {
+    /// The set that `file` is in, and its number there.
+    fn of(file: &'a str) -> Option<(Self, u16)> {
         let (name, extension) = file.rsplit_once('.')?;
         let (start, count) = name.rsplit_once("-of-")?;
         let (stem, number) = start.rsplit_once('-')?;
-        let is_number =
-            |digits: &str| digits.len() == 5 && digits.parse::<u32>().is_ok_and(|n| n > 0);
-        (is_number(number) && is_number(count) && number <= count).then_some(Self {
-            stem,
-            count,
-            extension,
-        })
+        let number = number.parse().ok()?;
+        (1..=count.parse().ok()?)
+            .contains(&number)
+            .then_some((Self { stem, count, extension }, number))
     }
 
-    fn files(self) -> Vec<String> {
+    /// The name of each shard: the one that is `present`, or else the usual one.
+    fn files(self, present: &BTreeSet<String>) -> Vec<String> {
         let Self { stem, count, extension } = self;
-        let numbers = 1..=count.parse().unwrap_or(0);
-        numbers.map(|number: u32| format!("{stem}-{number:05}-of-{count}.{extension}")).collect()
+        let numbered = |file: &'_ String| {
+            Some((Numbering::of(file).filter(|(set, _)| *set == self)?.1, file.clone()))
+        };
+        let mut found: BTreeMap<u16, String> = present.iter().filter_map(numbered).collect();
+        let usual =
+            |number| format!("{stem}-{number:0width$}-of-{count}.{extension}", width = count.len());
+        (1..=count.parse().unwrap_or(0))
+            .map(|number| found.remove(&number).unwrap_or_else(|| usual(number)))
+            .collect()
     }
 }
 
 /// All the shards of `whole`, if some are `present`.
 fn numbered(whole: &str, present: &BTreeSet<String>) -> Result<Option<Vec<String>>> {
-    let sets = present.iter().filter_map(|file| Numbering::of(file));
-    let sets = sets.filter(|set| whole.split_once('.') == Some((set.stem, set.extension)));
+    let sets = present.iter().filter_map(|file| Numbering::of(file)).map(|(set, _)| set);
+    let (stem, extension) = whole.split_once('.').unwrap_or_default();
+    let sets = sets.filter(|set| [stem, whole].contains(&set.stem) && set.extension == extension);
     let sets: Vec<Numbering> = sets.collect::<BTreeSet<_>>().into_iter().collect();
     if let [_, _, ..] = sets[..] {
         let counts = text::list(sets.iter().map(|set| set.count.trim_start_matches('0')), "and");
         let message = format!("no index says which shards are meant, of sets of {counts}");
         return Err(Error::refused(Code::MissingWeights, message, "name a shard of the right set"));
     }
-    Ok(sets.first().copied().map(Numbering::files))
+    Ok(sets.first().map(|set| set.files(present)))
 }
 
 /// The file of weights, or their index, that `config` names in place of the usual ones.
@@ -176,8 +184,9 @@ fn no_weights(present: &BTreeSet<String>) -> Error {
 }
 
 pub(crate) fn holds_weights(file: &Path) -> bool {
-    const EXTENSIONS: [&str; 5] = ["safetensors", "bin", "pt", "pth", "ckpt"];
-    file.extension().is_some_and(|end| EXTENSIONS.iter().any(|known| end == *known))
+    const ENDINGS: [&str; 7] =
+        [".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pt.tar", ".pth.tar"];
+    ENDINGS.iter().any(|ending| file.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes()))
 }
 
 pub(crate) fn is_index(file: &Path) -> bool {

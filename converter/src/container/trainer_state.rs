@@ -1,7 +1,7 @@
 //! Finds a model's weights among what else a trainer has saved: its optimizer, its step, its
 //! settings, and often a moving average of the weights.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use tritpack_ternary::{Code, Error, Result, Warning, text};
 
@@ -19,7 +19,8 @@ const MODEL: [&str; 9] = [
 ];
 
 /// The first words of the names under which they keep tensors that are no part of it.
-const NOT_MODEL: [&str; 9] = [
+const NOT_MODEL: [&str; 10] = [
+    "callbacks",
     "optim",
     "optimizer",
     "opt_state",
@@ -35,8 +36,8 @@ const NOT_MODEL: [&str; 9] = [
 #[derive(Default)]
 pub(super) struct Entry<'a> {
     children: BTreeMap<&'a str, Entry<'a>>,
-    /// Whether it is a tensor of two or more dimensions.
-    is_matrix: bool,
+    /// The shape of the tensor that it is, or of each in a list.
+    shapes: Vec<Vec<usize>>,
     is_optimizer: bool,
 }
 
@@ -59,27 +60,43 @@ impl Selection {
 }
 
 impl<'a> Entry<'a> {
-    /// A tensor of so many `dimensions`.
-    pub(super) fn tensor(dimensions: usize) -> Self {
-        Self { is_matrix: dimensions > 1, ..Self::default() }
+    pub(super) fn tensor(shape: &[usize]) -> Self {
+        Self { shapes: vec![shape.to_vec()], ..Self::default() }
     }
 
     /// A dictionary. PyTorch's optimizers are known by their `param_groups`, whatever their name.
     pub(super) fn dictionary(children: BTreeMap<&'a str, Self>) -> Self {
-        Self { is_optimizer: children.contains_key("param_groups"), children, is_matrix: false }
+        Self { is_optimizer: children.contains_key("param_groups"), children, shapes: Vec::new() }
     }
 
     /// A list, which counts as an optimizer if it holds one.
     pub(super) fn list(items: impl Iterator<Item = Self>) -> Self {
-        items.fold(Self::default(), |list, item| Self {
-            is_matrix: list.is_matrix || item.holds_matrix(),
-            is_optimizer: list.is_optimizer || item.is_optimizer,
-            ..list
+        items.fold(Self::default(), |mut list, item| {
+            list.shapes.extend(item.all_shapes().into_iter().map(<[_]>::to_vec));
+            list.is_optimizer |= item.is_optimizer;
+            list
         })
     }
 
+    fn all_shapes(&self) -> Vec<&[usize]> {
+        let inner = self.children.values().flat_map(Self::all_shapes);
+        self.shapes.iter().map(Vec::as_slice).chain(inner).collect()
+    }
+
     fn holds_matrix(&self) -> bool {
-        self.is_matrix || self.children.values().any(Self::holds_matrix)
+        self.shapes.iter().any(|shape| shape.len() > 1)
+            || self.children.values().any(Self::holds_matrix)
+    }
+
+    /// The names and shapes of its matrices, which a copy of a model shares with that model.
+    fn matrices(&self) -> Vec<(&str, Vec<&[usize]>)> {
+        let holders = self.children.iter().filter(|(_, child)| child.holds_matrix());
+        holders.map(|(name, child)| (*name, child.all_shapes())).collect()
+    }
+
+    fn is_state(&self, name: &str) -> bool {
+        self.children[name].is_optimizer
+            || is_trainer_state(name, |other| self.children.contains_key(other))
     }
 
     /// Descends to the dictionary that is the model.
@@ -89,22 +106,24 @@ impl<'a> Entry<'a> {
         loop {
             let holders = entry.children.iter().filter(|(_, child)| child.holds_matrix());
             let (others, mut parts): (Vec<_>, Vec<_>) =
-                holders.partition(|(name, child)| child.is_optimizer || is_trainer_state(name));
+                holders.partition(|(name, _)| entry.is_state(name));
             // A moving average alone is the model.
             if parts.is_empty() {
                 parts.extend(others.iter().filter(|(_, child)| !child.is_optimizer));
             }
             let named: Vec<_> = parts.iter().filter(|(name, _)| MODEL.contains(name)).collect();
+            let has_only_copies =
+                |model: &Self| parts.iter().all(|(_, part)| part.matrices() == model.matrices());
             let only = match (&parts[..], &named[..]) {
-                ([only], _) | (_, &[only]) => Some(only).filter(|(_, e)| !e.children.is_empty()),
+                ([only], _) | (_, &[only]) => Some(only),
                 _ => None,
             };
-            let is_kept = |name: &str| match only {
-                Some((only, _)) => name == **only,
-                None => !is_trainer_state(name) && !entry.children[name].is_optimizer,
-            };
+            let only =
+                only.filter(|(_, model)| !model.children.is_empty() && has_only_copies(model));
+            let is_kept =
+                |name: &str| only.map_or(!entry.is_state(name), |(only, _)| name == **only);
             let is_reported =
-                |name: &&&str| only.is_none() || entry.children[**name].holds_matrix();
+                |name: &&&str| only.is_none() || !entry.children[**name].all_shapes().is_empty();
             let left_out = entry.children.keys().filter(|name| !is_kept(name)).filter(is_reported);
             selection.left_out.extend(left_out.map(|name| format!("{}{name}", selection.prefix)));
             let Some(&(name, child)) = only else {
@@ -116,24 +135,32 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// Whether an entry's name, or the first part of a tensor's, says that it is no part of the model.
-pub(super) fn is_trainer_state(name: &str) -> bool {
-    let first = name.split('.').next().unwrap_or_default();
+/// Whether the name of an entry or a tensor says that it is no part of the model. A module may be
+/// named like a trainer's state, so its parameter counts only as the copy of one that `exists`.
+pub(super) fn is_trainer_state(name: &str, exists: impl Fn(&str) -> bool) -> bool {
+    let (first, rest) = name.split_once('.').unwrap_or((name, ""));
     let is_word = |start: &&str| {
         first.strip_prefix(start).is_some_and(|rest| rest.is_empty() || rest.starts_with('_'))
     };
-    NOT_MODEL.iter().any(is_word)
+    let is_copy = || {
+        let rest = rest.strip_prefix("module.").unwrap_or(rest);
+        exists(rest) || MODEL.iter().any(|model| exists(&format!("{model}.{rest}")))
+    };
+    match name.rsplit_once('.').map(|(_, last)| last) {
+        Some("exp_avg" | "exp_avg_sq" | "momentum_buffer") => true,
+        Some("weight" | "bias") => NOT_MODEL.iter().any(is_word) && is_copy(),
+        _ => NOT_MODEL.iter().any(is_word),
+    }
 }
 
 /// Refuses state dicts with the same tensors, such as a teacher's and a student's.
 fn refuse_copies(parts: &[(&&str, &Entry)]) -> Result<()> {
     let mut seen = BTreeMap::new();
     for (name, part) in parts {
-        let matrices = part.children.iter().filter(|(_, child)| child.holds_matrix());
-        let keys: BTreeSet<_> = matrices.map(|(key, _)| key).collect();
+        let matrices = part.matrices();
         // Numbered layers are alike too, but their own tensors have no full stop in their names.
-        let is_state_dict = keys.iter().any(|key| key.contains('.'));
-        if let Some(other) = seen.insert(keys, name).filter(|_| is_state_dict) {
+        let is_state_dict = matrices.iter().any(|(key, _)| key.contains('.'));
+        if let Some(other) = seen.insert(matrices, name).filter(|_| is_state_dict) {
             let message = format!("it holds two models, `{other:.100}` and `{name:.100}`");
             let hint = "save the state dict of the one that you mean alone";
             return Err(Error::refused(Code::Inconsistent, message, hint));

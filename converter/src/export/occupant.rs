@@ -109,9 +109,9 @@ impl ExportPlan {
     pub(super) fn old_card(&self, folder: &Path, replaces_model: bool) -> Result<OldCard> {
         let path = folder.join(CARD);
         let unreadable = |cause| in_the_way(&path, &format!("may be another model's: {cause}"));
-        let Some(old) = FrontMatter::read(&path).map_err(|unread| unreadable(unread.cause))? else {
-            return Ok(OldCard::Goes);
-        };
+        let old = FrontMatter::read(&path).map_err(|unread| unreadable(unread.cause))?;
+        let has_card = old.is_some();
+        let old = old.unwrap_or_default();
         let new = FrontMatter::of_card(self.card.as_deref().unwrap_or_default());
         let new = new.map_err(|unread| self.form.refusal(unread.cause))?;
         let differs = |name: &str| old.texts(&[name]) != new.texts(&[name]);
@@ -120,7 +120,7 @@ impl ExportPlan {
         let lacks = |name| states(&new, name) && differs(name);
         let licence = LICENCE_NAMES.into_iter().find(|name| is_wrong(name) || lacks(name));
 
-        if replaces_model && licence.is_some_and(|name| states(&old, name)) {
+        if replaces_model && licence.is_some() {
             let is_licence = |name: &&String| {
                 ["LICENSE", "LICENCE"].iter().any(|start| name.to_uppercase().starts_with(start))
             };
@@ -138,7 +138,7 @@ impl ExportPlan {
                 let hint = format!("{remedy}, move the file away, or write elsewhere with -o");
                 Err(Error::refused(Code::OutputExists, message, hint))
             }
-            None if old.has_body() || !replaces_model => Ok(OldCard::Stays),
+            None if old.has_body() || (has_card && !replaces_model) => Ok(OldCard::Stays),
             _ => Ok(OldCard::Goes),
         }
     }

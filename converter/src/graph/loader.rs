@@ -9,6 +9,8 @@ use super::{Graph, class, keys, rope};
 use crate::json::{Node, is_present};
 
 const TRADITIONAL_ROPE: &str = "rope_traditional";
+/// The start of the repositories whose configs name code that they do not have.
+const WITHOUT_CODE: &str = "microsoft/bitnet-b1.58-2B-4T";
 
 /// The program that a checkpoint was saved for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -98,14 +100,15 @@ impl Loader {
         Ok(None)
     }
 
-    /// Tells of code in `folder` that it would run in place of its own class.
+    /// Tells of code that it would run in place of its own class.
     fn own_code(self, folder: &Path, config: Node) -> Option<Warning> {
         let key = match self {
             Self::Transformers => "auto_map",
             Self::Mlx => "model_file",
         };
-        let (_, file) = code_files(config)
-            .find(|(setting, file)| *setting == key && is_present(&folder.join(file)))?;
+        let mut files = code_files(config).filter(|(setting, _)| *setting == key);
+        let (_, file) =
+            files.find(|(_, file)| is_remote(file) || is_present(&folder.join(file)))?;
         let message = format!(
             "`{key}` in `{}` puts the code in `{file:.100}` in place of the model's class, and \
              that may compute anything",
@@ -115,6 +118,11 @@ impl Loader {
     }
 }
 
+/// Whether transformers would fetch `file` from another repository.
+fn is_remote(file: &str) -> bool {
+    file.contains("--")
+}
+
 /// The Python files that `config` names for its model, each with the key that does.
 pub(crate) fn code_files(config: Node<'_>) -> impl Iterator<Item = (&'static str, String)> {
     let classes = config.at("auto_map").members();
@@ -122,8 +130,12 @@ pub(crate) fn code_files(config: Node<'_>) -> impl Iterator<Item = (&'static str
         classes.filter(|class| class.key == "AutoConfig" || class.key.starts_with("AutoModel"));
     let modules = classes.filter_map(|class| {
         // A reference is `module.Class`, after `owner/name--` if it was saved from another repository.
-        let reference = class.value.as_str()?.rsplit("--").next()?;
-        Some(("auto_map", format!("{}.py", reference.rsplit_once('.')?.0)))
+        let (module, _) = class.value.as_str()?.rsplit_once('.')?;
+        let module = module
+            .strip_prefix(WITHOUT_CODE)
+            .and_then(|rest| rest.rsplit("--").next())
+            .unwrap_or(module);
+        Some(("auto_map", format!("{module}.py")))
     });
     modules.chain(config.at("model_file").value.as_str().map(|file| ("model_file", file.into())))
 }

@@ -136,6 +136,11 @@ impl Reader<'_> {
     }
 
     fn floats(&self, name: &str, stored: &Stored) -> Result<(Tensor, Kind)> {
+        // A mask has the same bytes as U8 and as I8.
+        if stored.element == Element::U8 && name.ends_with("mask") {
+            let mask = Stored { element: Element::Plain(Encoding::I8), ..stored.clone() };
+            return Ok((mask.plain(name)?, Kind::Dense));
+        }
         let tensor = stored.plain(name)?;
         let role = tensor.role();
         let bytes = &stored.bytes;

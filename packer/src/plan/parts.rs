@@ -51,7 +51,12 @@ fn describe(model: &Model, choices: &[Choice], format: Format) -> Encoded {
 fn check<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<()> {
     let mut names = HashSet::new();
     for Entry { name, dimensions, .. } in entries {
+        let mut hint = "rename or reshape it in the checkpoint";
         let reason = if name.len() > MAX_NAME_BYTES {
+            let stem = name.rsplit_once('.').map_or(&name[..], |(stem, _)| stem);
+            if name.ends_with(".presence") && stem.len() <= MAX_NAME_BYTES {
+                hint = "BITCOS adds up to 9 bytes to a name, so pick another --format";
+            }
             format!("GGUF allows {MAX_NAME_BYTES} bytes in a name")
         } else if dimensions.len() > MAX_DIMENSIONS {
             format!("GGUF allows {MAX_DIMENSIONS} dimensions")
@@ -60,7 +65,6 @@ fn check<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<()> {
         } else {
             continue;
         };
-        let hint = "BITCOS adds up to 9 bytes to a name; other formats keep it as it is";
         return Err(Error::refused(Code::DoesNotFit, reason, hint).in_tensor(name));
     }
     limits::TENSORS.check(names.len() as u64).map(drop)

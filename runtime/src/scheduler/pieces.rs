@@ -2,8 +2,8 @@
 
 use super::run::Run;
 
-/// While any job generates, prompts get this part of a full batch: 32 tokens on a CPU and 256 on a
-/// GPU. Its tokens then come an eighth of a full pass apart, however long a prompt is.
+/// While any job generates, prompts get this part of a full batch, which is 32 tokens on a CPU.
+/// Its tokens then come an eighth of a full pass apart, however long a prompt is.
 const PART_FOR_PROMPTS: usize = 8;
 
 /// The most tokens that are scored in one pass. With Llama 3's vocabulary their logits take 33 MB.

@@ -204,10 +204,11 @@ impl Measures {
         (Check::failed("logits", message), None)
     }
 
-    /// What the changes cost, if there are any.
-    pub fn loss(&self, changed: &Changed, vocabulary: usize) -> Option<Loss> {
+    /// What the changes cost, if there are any. Rounding by the wrong rule is damage like any other.
+    pub fn loss(&self, changed: &Changed, vocabulary: usize, is_wrong_rule: bool) -> Option<Loss> {
         let perplexities = self.before.perplexity().zip(self.after.perplexity());
-        let master_weights = changed.changes.iter().any(|c| matches!(c, Change::Rounded(_)))
+        let master_weights = !is_wrong_rule
+            && changed.changes.iter().any(|c| matches!(c, Change::Rounded(_)))
             && perplexities
                 .is_some_and(|(before, after)| are_master_weights(before, after, vocabulary));
         (!changed.changes.is_empty()).then(|| Loss {
