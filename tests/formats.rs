@@ -182,6 +182,21 @@ fn the_files_of_the_first_release_still_open() {
 }
 
 #[test]
+fn the_files_of_0_2_0_still_open() {
+    let sandbox = Sandbox::new();
+    let files = [("absmax", "ternary-qat"), ("weights-only", "upstream/trainer/script.pt")];
+    for (file, source) in files {
+        let file = testdata(&format!("release/0.2.0/{file}.gguf.zst"));
+        sandbox.run(["verify", &file, "--against", &testdata(source), "--strict"]).exits(0);
+    }
+    let file = testdata("release/0.2.0/generation.gguf.zst");
+    sandbox.run(["verify", &file, "--strict"]).exits(0);
+    sandbox.run(["export", &file, "-o", "out"]).exits(0);
+    let generation = fs::read_to_string(sandbox.path("out/generation_config.json")).unwrap();
+    assert!(generation.contains("\"num_beams\": 3"), "{generation}");
+}
+
+#[test]
 fn ten_times_the_usual_tensors_and_tokens_are_repacked() {
     let sandbox = Sandbox::new();
     let mut raw = Raw::default();

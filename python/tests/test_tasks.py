@@ -187,3 +187,26 @@ def test_the_manuals_examples_run(testdata):
     for model in ("bitnet", "bonsai"):
         shutil.copytree(testdata / model, Path("testdata", model))
     subprocess.run([sys.executable, "-c", "\n".join(examples)], check=True)
+
+
+def test_a_source_is_read_as_the_command_reads_it(testdata):
+    masters = testdata / "ternary-qat"
+    found = tritpack.convert(masters, "a.gguf", absmean="auto")
+    assert found["source"]["rule"] == "absmax-128"
+    assert tritpack.diff("a.gguf", masters, absmax=True)["same"]
+    with pytest.raises(tritpack.VerificationError):
+        tritpack.convert(masters, "b.gguf", absmax=128, max_perplexity=2)
+
+    lone = testdata / "upstream/trainer/script.pt"
+    tritpack.convert(lone, "c.gguf", absmean=True, weights_only=True)
+    assert tritpack.verify("c.gguf", against=lone, strict=True)["passed"]
+
+    snapshot = Path(shutil.copytree(testdata / "qwen2", "snapshot"))
+    (snapshot / "tokenizer.json").unlink()
+    config = json.loads((snapshot / "config.json").read_text())
+    later = {"transformers_version": "9.0.0", "twist": 2}
+    (snapshot / "config.json").write_text(json.dumps(config | later))
+    with pytest.raises(tritpack.RefusedError, match="twist"):
+        tritpack.Model(snapshot, tokenizer=testdata / "qwen2")
+    model = tritpack.Model(snapshot, tokenizer=testdata / "qwen2", ignore_setting="twist")
+    assert model.encode("And") == tritpack.Model(testdata / "qwen2").encode("And")

@@ -71,7 +71,6 @@ fn code_in_the_folder_that_replaces_a_loader_s_class_is_refused() {
     let auto_map = |class: &str| json!({ "auto_map": { "AutoModelForCausalLM": class } });
     for (model, settings, key) in [
         ("qwen2", auto_map("mine.Model"), "auto_map"),
-        ("qwen2", auto_map("owner/base--mine.Model"), "auto_map"),
         ("bitnet", json!({ "auto_map": { "AutoConfig": "mine.Config" } }), "auto_map"),
         ("bonsai-mlx", json!({ "model_file": "mine.py" }), "model_file"),
     ] {

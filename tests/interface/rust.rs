@@ -17,13 +17,13 @@ use std::time::Duration;
 use serde::Serialize;
 use tritpack::kernels::{self, Packed};
 use tritpack::{
-    Absmean, Activations, Alternative, Audit, BackEnd, Check, Context, Conversion, ConvertOptions,
-    DecodeOptions, Decoder, Detail, Detected, Device, DiffOptions, Difference, Embeddings, Engine,
-    EngineBuild, EngineSupport, Error, ErrorKind, Export, ExportForm, ExportOptions, Flips, Format,
-    FormatAudit, GenerateOptions, Generation, InspectOptions, Inspected, Inspection, LayerAudit,
-    Layout, Loss, Measures, OtherTensor, Output, PaperRow, Perplexity, Progress, Result, RoleAudit,
-    Setting, Source, Status, TensorAudit, TernaryTensor, Trits, Unpacked, Verification,
-    VerifyOptions, Warning, Weights,
+    Absmax, Absmean, Activations, Alternative, Audit, BackEnd, Check, Context, Conversion,
+    ConvertOptions, DecodeOptions, Decoder, Detail, Detected, Device, DiffOptions, Difference,
+    Embeddings, Engine, EngineBuild, EngineSupport, Error, ErrorKind, Export, ExportForm,
+    ExportOptions, Flips, Format, FormatAudit, GenerateOptions, Generation, InspectOptions,
+    Inspected, Inspection, LayerAudit, Layout, Loss, Measures, OtherTensor, Output, PaperRow,
+    Perplexity, Progress, Result, RoleAudit, Setting, Source, Status, TensorAudit, TernaryTensor,
+    Trits, Unpacked, Verification, VerifyOptions, Warning, Weights,
 };
 
 /// Each function, constant or variant has this type.
@@ -95,6 +95,12 @@ items! {
     Inspected::audit: fn(&Inspected) -> Option<&Audit>;
     Inspected::error: fn(&Inspected) -> Option<&Error>;
 
+    ConvertOptions::weights_only: fn(ConvertOptions, bool) -> ConvertOptions;
+    ConvertOptions::max_perplexity: fn(ConvertOptions, f64) -> ConvertOptions;
+    Source::find_rule: fn(Source, bool) -> Source;
+    Source::ignore_setting: fn(Source, String) -> Source;
+    VerifyOptions::ignore_setting: fn(VerifyOptions, String) -> VerifyOptions;
+    VerifyOptions::max_perplexity: fn(VerifyOptions, f64) -> VerifyOptions;
     VerifyOptions::max_kl: fn(VerifyOptions, f64) -> VerifyOptions;
     VerifyOptions::server_timeout: fn(VerifyOptions, Duration) -> VerifyOptions;
     VerifyOptions::decoding: fn(VerifyOptions, DecodeOptions) -> VerifyOptions;
@@ -158,6 +164,7 @@ where
 {
     let _: fn(P, &VerifyOptions, &Context) -> Result<Verification> = tritpack::verify;
     let _: fn(P) -> Source = Source::new;
+    let _: fn(Source, P) -> Source = Source::tokenizer;
     let _: fn(ConvertOptions, P) -> ConvertOptions = ConvertOptions::output;
     let _: fn(ConvertOptions, Formats) -> ConvertOptions = ConvertOptions::formats;
     let _: fn(DecodeOptions, Text) -> DecodeOptions = DecodeOptions::kernel;
@@ -186,6 +193,7 @@ macro_rules! optional_setters {
 
 optional_setters! {
     Source::absmean(Absmean);
+    Source::absmax(Absmax);
     ConvertOptions::fallback(Format);
     ConvertOptions::split_size(u64);
     VerifyOptions::against(Source);
@@ -470,7 +478,7 @@ items! {
 }
 
 fields! {
-    Export { path: PathBuf, bytes: u64, dtype: &'static str, warnings: Vec<Warning> }
+    Export { path: PathBuf, bytes: u64, dtype: &'static str, rule: String, warnings: Vec<Warning> }
 }
 
 variants! {

@@ -1,7 +1,6 @@
 //! The merges of a SentencePiece-style `tokenizer.json` as scores, which is all that GGUF holds.
 
-use std::collections::{HashMap, HashSet};
-
+use foldhash::{HashMap, HashSet};
 use tritpack_ternary::{Code, Error, Result, limits};
 
 use super::pipeline::merges;
@@ -18,7 +17,7 @@ pub(super) fn of_merges(file: Node) -> Result<(Vec<f32>, Vec<[u32; 2]>)> {
     let count = limits::TOKENS.check(ids.values().max().map_or(0, |&id| u64::from(id) + 1))?;
     let mut scores = vec![0.0; count];
     let mut joined = Vec::new();
-    let mut ranks = HashMap::new();
+    let mut ranks = HashMap::default();
     for (rank, pair) in (1_u32..).zip(merges(model)) {
         let (left, right) = pair?;
         let Some(&id) = ids.get([left, right].concat().as_str()) else { continue };
