@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::formats::raw::{Raw, number, text};
 use crate::support::{MODELS, Sandbox, expected, testdata};
 
-const ALL_FORMATS: &str = "bitcos,tq1_0,iq2_bn,tq2_0,q2_0,iq1_bn,i2_s,f16";
+const ALL_FORMATS: &str = "bitcos,tq1_0,iq2_bn,tq2_0,q2_0,iq1_bn,i2_s,f16,q4_0,q2_k";
 
 /// The names in a folder, hidden ones included.
 pub fn names(sandbox: &Sandbox, folder: &str) -> Vec<String> {
@@ -88,10 +88,10 @@ fn a_dry_run_says_what_it_detected() {
 fn a_format_that_cannot_hold_a_tensor_is_refused_naming_those_that_can() {
     let sandbox = Sandbox::new();
     for (model, format, cause, others) in [
-        ("bonsai", "tq1_0", "a scale per 128 weights", "BITCOS, Q2_0 or F16"),
-        ("bonsai", "iq2_bn", "a scale per 128 weights", "BITCOS, Q2_0 or F16"),
+        ("bonsai", "tq1_0", "a scale per 128 weights", "BITCOS, Q2_0, F16 or Q4_0"),
+        ("bonsai", "iq2_bn", "a scale per 128 weights", "BITCOS, Q2_0, F16 or Q4_0"),
         ("onebit", "iq1_bn", "60 weights, not a multiple of 64", "BITCOS or F16"),
-        ("paretoq", "tq2_0", "not a multiple of 256", "BITCOS, IQ2_BN, Q2_0, IQ1_BN or F16"),
+        ("paretoq", "tq2_0", "not a multiple of 256", "BITCOS, IQ2_BN, Q2_0, IQ1_BN, F16 or Q4_0"),
     ] {
         let formats = format!("bitcos,{format}");
         let run = sandbox.run(["convert", &testdata(model), "--format", &formats, "-o", "out"]);
@@ -140,10 +140,13 @@ fn lossy_merges_scales_keeps_trits_and_reports_the_loss_apart() {
 fn a_ternary_embedding_is_packed_only_where_its_engine_can_look_rows_up() {
     let sandbox = Sandbox::new();
     let source = testdata("bonsai");
-    for (format, type_id) in [("q2_0", 42), ("iq2_bn", 1), ("i2_s", 1)] {
+    for (format, type_id) in [("q2_0", 42), ("q4_0", 2), ("iq2_bn", 2), ("i2_s", 2)] {
         let report = sandbox.json(["convert", &source, "--format", format, "--lossy"]);
         assert_eq!(output(&sandbox, &report).tensor("token_embd.weight").type_id, type_id);
-        assert_eq!(warning_codes(&report).contains(&"embedding_not_packed"), type_id == 1);
+        assert_eq!(
+            warning_codes(&report).contains(&"embedding_not_packed"),
+            !format.starts_with('q')
+        );
     }
 }
 
@@ -185,7 +188,8 @@ fn an_engine_gets_the_smallest_format_that_it_runs_correctly() {
         ("bitnet", "ik_llama.cpp", "iq1_bn"),
         ("bitnet", "bitnet.cpp", "i2_s"),
         // Its rows are too short for ik_llama.cpp's own types.
-        ("falcon3", "ik_llama.cpp", "f16"),
+        ("falcon3", "ik_llama.cpp", "q2_k"),
+        ("bonsai", "ollama", "q4_0"),
     ] {
         let report = sandbox.json(["convert", &testdata(model), "--for", engine]);
         assert_eq!(report["outputs"][0]["format"], format, "{model} for {engine}");
@@ -263,7 +267,7 @@ fn contradictory_requests_are_refused() {
     sandbox.run(["convert", &source, "--format", "bitcos,f16", "-o", "a.gguf"]).refuses("folder");
     sandbox.run(["convert", &source, "--split-size", "0"]).refuses("zero");
     sandbox.run(["convert", &source, "-o", "link.gguf/inside"]).refuses("cannot write");
-    sandbox.run(["convert", &source, "--format", "q4_0"]).exits(2).says("tq1_0");
+    sandbox.run(["convert", &source, "--format", "q4_k"]).exits(2).says("tq1_0");
     sandbox.run(["convert", &testdata("bitcpm-master")]).refuses("not ternary").says("--absmean");
     assert_eq!(names(&sandbox, "."), ["link.gguf", &file]);
 }

@@ -17,16 +17,20 @@ fn refusing_formats(model: &str) -> &'static [&'static str] {
         "bitnet" | "falcon3" | "llama3" => &[],
         // Rows of 64 weights do not fill these formats' blocks.
         "bitcpm" | "bitcpm-master" | "bitnet-master" | "falcon-e-master" | "paretoq"
-        | "paretoq-clip" | "mistral" | "qwen2" => &["tq1_0", "tq2_0", "i2_s"],
+        | "paretoq-clip" | "mistral" | "qwen2" => &["tq1_0", "tq2_0", "i2_s", "q2_k"],
         // Rows of 128 do not fill a block of 256, and I2_S has no scale for each row.
-        "catq-moe" | "catq-moe-fused" | "maple" | "maple-mlx" => &["tq1_0", "tq2_0", "i2_s"],
-        "input-norms" => &["tq1_0", "tq2_0"],
+        "catq-moe" | "catq-moe-fused" | "maple" | "maple-mlx" => {
+            &["tq1_0", "tq2_0", "i2_s", "q2_k"]
+        }
+        "input-norms" => &["tq1_0", "tq2_0", "q2_k"],
         // These formats have fewer scales than one for each 128 weights.
         "bonsai" | "bonsai-mlx" | "bonsai2" | "bonsai2-mlx" | "catq" | "qwen35" | "qwen35-mlx" => {
-            &["tq1_0", "iq2_bn", "tq2_0", "iq1_bn", "i2_s"]
+            &["tq1_0", "iq2_bn", "tq2_0", "iq1_bn", "i2_s", "q2_k"]
         }
         // Rows of 60 or 72 weights fill no format's blocks.
-        "onebit" | "trilm" => &["tq1_0", "iq2_bn", "tq2_0", "q2_0", "iq1_bn", "i2_s"],
+        "onebit" | "trilm" => {
+            &["tq1_0", "iq2_bn", "tq2_0", "q2_0", "iq1_bn", "i2_s", "q4_0", "q2_k"]
+        }
         _ => panic!("say which formats cannot hold `{model}`"),
     }
 }

@@ -176,6 +176,9 @@ fn python_decodes_bitcos_from_its_specification_and_agrees_on_the_other_types() 
     for model in ["trilm", "catq-moe", "bonsai", "bitnet"] {
         python(&sandbox.convert(model, "bitcos"), &sandbox.convert(model, "f16"));
     }
+    for (model, format) in [("bonsai", "q4_0"), ("catq-moe", "q4_0"), ("bitnet", "q2_k")] {
+        python(&sandbox.convert(model, format), &format!("{model}-f16.gguf"));
+    }
     for (format, embeddings) in [("tq1_0", "q6_k"), ("tq2_0", "q8_0")] {
         let options = ["--format", format, "--embeddings", embeddings, "-o", "a.gguf", "--force"];
         sandbox.run([&["convert", &testdata("bitnet")][..], &options].concat()).exits(0);

@@ -3,6 +3,7 @@
 mod damage;
 mod dense;
 pub mod raw;
+mod recovered;
 
 use std::fs;
 

@@ -7,11 +7,10 @@ mod renderings;
 use std::fs;
 
 use serde_json::{Value, json};
+use tritpack::Format;
 
 use self::models::{Weights, ternary, write_checkpoint};
 use crate::support::{MODELS, Sandbox, expected, testdata};
-
-const FORMATS: [&str; 8] = ["bitcos", "tq1_0", "iq2_bn", "tq2_0", "q2_0", "iq1_bn", "i2_s", "f16"];
 
 fn audit(sandbox: &Sandbox, source: &str, options: &[&str]) -> Value {
     sandbox.json([&["inspect", source], options].concat())["models"][0].take()
@@ -59,7 +58,7 @@ fn each_predicted_size_is_what_convert_writes_and_each_misfit_is_refused() {
         let sandbox = Sandbox::new();
         let source = testdata(model);
         let predicted = audit(&sandbox, &source, options);
-        for format in FORMATS {
+        for format in Format::ALL.iter().map(|format| format.name()) {
             let predicted = &predicted["formats"][format];
             let file = format!("{format}.gguf");
             let run = sandbox
@@ -132,7 +131,10 @@ fn the_verdict_names_the_smallest_format_its_engines_and_a_heavy_embedding() {
     let verdict = |model| audit(&sandbox, &testdata(model), &[])["verdict"].to_string();
     let llama = audit(&sandbox, &testdata("llama3"), &[]);
     let size = |format: &&str| llama["formats"][format]["file_bytes"].as_u64();
-    assert_eq!(llama["smallest_format"], FORMATS.into_iter().min_by_key(size).unwrap());
+    assert_eq!(
+        llama["smallest_format"],
+        Format::ALL.iter().map(|format| format.name()).min_by_key(size).unwrap()
+    );
     assert!(verdict("llama3").contains("llama.cpp"));
     assert!(verdict("llama3").contains("--embeddings q8_0"));
     assert!(!verdict("bonsai").contains("--embeddings"), "its embedding is ternary");
@@ -254,7 +256,7 @@ fn the_json_has_the_keys_that_pipelines_rely_on() {
     }
     has(&audit, &["source", "file_bits_per_weight", "verdict", "findings"]);
     has(&audit["tensors"][0], &["name", "shape", "type"]);
-    for format in FORMATS {
+    for format in Format::ALL.iter().map(|format| format.name()) {
         has(&audit["formats"][format], &["fits", "max_scale_error", "bytes", "bits_per_weight"]);
     }
 }

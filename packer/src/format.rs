@@ -7,7 +7,9 @@ use serde::{Serialize, Serializer};
 use tritpack_ternary::{Error, Result, text};
 
 use crate::Engine;
-use crate::layout::{Encoder, bitcos, floats, i2_s, iq1_bn, iq2_bn, q2_0, tq1_0, tq2_0};
+use crate::layout::{
+    Encoder, bitcos, floats, i2_s, iq1_bn, iq2_bn, q2_0, q2_k, q4_0, tq1_0, tq2_0,
+};
 
 /// A way of storing ternary tensors in a GGUF file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -30,12 +32,16 @@ pub enum Format {
     I2S,
     /// Half-precision floats, which every engine reads.
     F16,
+    /// Trits in a four-bit type that every engine has, with a scale per 32 weights.
+    Q4_0,
+    /// Trits in a two-bit type that every engine has, with a scale per 256 weights.
+    Q2K,
 }
 
 /// A format, its name, its bytes, and the engine that it is written for.
 type Row = (Format, &'static str, &'static dyn Encoder, Option<Engine>);
 
-static TABLE: [Row; 8] = [
+static TABLE: [Row; 10] = [
     (Format::Bitcos, "bitcos", &bitcos::Bitcos, None),
     (Format::Tq1_0, "tq1_0", &tq1_0::TQ1_0, Some(Engine::LlamaCpp)),
     (Format::Iq2Bn, "iq2_bn", &iq2_bn::IQ2_BN, Some(Engine::IkLlamaCpp)),
@@ -44,13 +50,15 @@ static TABLE: [Row; 8] = [
     (Format::Iq1Bn, "iq1_bn", &iq1_bn::IQ1_BN, Some(Engine::IkLlamaCpp)),
     (Format::I2S, "i2_s", &i2_s::I2_S, Some(Engine::BitnetCpp)),
     (Format::F16, "f16", &floats::F16, Some(Engine::LlamaCpp)),
+    (Format::Q4_0, "q4_0", &q4_0::Q4_0, Some(Engine::LlamaCpp)),
+    (Format::Q2K, "q2_k", &q2_k::Q2_K, Some(Engine::LlamaCpp)),
 ];
 
 impl Format {
     /// Every format.
     pub const ALL: &'static [Self] = {
         use Format::*;
-        &[Bitcos, Tq1_0, Iq2Bn, Tq2_0, Q2_0, Iq1Bn, I2S, F16]
+        &[Bitcos, Tq1_0, Iq2Bn, Tq2_0, Q2_0, Iq1Bn, I2S, F16, Q4_0, Q2K]
     };
 
     /// The name in lower case, as in flags and JSON. `Display` gives it in upper case.

@@ -96,7 +96,7 @@ def convert(
         output: A ``.gguf`` or ``.gguf.zst`` file, or a folder for ``<model>-<FORMAT>.gguf``. The
             default is the current folder.
         format: One or several of ``bitcos`` (the default), ``tq1_0``, ``iq2_bn``, ``tq2_0``,
-            ``q2_0``, ``iq1_bn``, ``i2_s`` and ``f16``.
+            ``q2_0``, ``iq1_bn``, ``i2_s``, ``f16``, ``q4_0`` and ``q2_k``.
         engine: Instead of `format`, the smallest that an engine runs correctly: ``llama.cpp``,
             one build such as ``llama.cpp@b9222``, ``ik_llama.cpp``, ``bitnet.cpp``, or ``ollama``,
             which also gets a Modelfile.

@@ -60,7 +60,7 @@ struct Flags {
     /// A .gguf or .gguf.zst file, or a folder for <model>-<FORMAT>.gguf [default: .]
     #[arg(long, short, value_name = "OUT")]
     output: Option<PathBuf>,
-    /// One or more of bitcos, tq1_0, iq2_bn, tq2_0, q2_0, iq1_bn, i2_s and f16
+    /// One or more of bitcos, tq1_0, iq2_bn, tq2_0, q2_0, iq1_bn, i2_s, f16, q4_0 and q2_k
     #[arg(long, value_name = "F[,F..]", value_delimiter = ',', default_value = "bitcos")]
     #[arg(value_parser = with_hint::<Format>)]
     format: Vec<Format>,

@@ -20,7 +20,7 @@ fn a_file_that_needs_a_recent_build_says_so_and_names_one_that_does_not() {
         let source = testdata("bonsai");
         let convert = [&["convert", &source], &options[..]].concat();
         let run = sandbox.run(&convert).exits(0).says("needs llama.cpp b9913 or later");
-        run.says("`--for llama.cpp@b9222` gives F16").says("CUDA b10190+");
+        run.says("`--for llama.cpp@b9222` gives Q4_0").says("CUDA b10190+");
         let report = sandbox.json(&convert);
         assert!(warning_codes(&report).contains(&"needs_recent_engine"));
         let output = &report["outputs"][0];
@@ -29,16 +29,16 @@ fn a_file_that_needs_a_recent_build_says_so_and_names_one_that_does_not() {
         assert_eq!(output["engine_support"][3]["reason"], "it does not have Q2_0");
 
         let older = &output["alternatives"][0];
-        assert_eq!([&older["purpose"], &older["format"]], ["older_build", "f16"]);
-        let f16 = plan("bonsai", &[])["formats"]["f16"]["file_bytes"].as_f64().unwrap();
+        assert_eq!([&older["purpose"], &older["format"]], ["older_build", "q4_0"]);
+        let bytes = plan("bonsai", &[])["formats"]["q4_0"]["file_bytes"].as_f64().unwrap();
         let foretold = older["size_ratio"].as_f64().unwrap() * output["bytes"].as_f64().unwrap();
-        assert!((foretold / f16 - 1.0).abs() < 0.001, "{foretold}, not {f16}");
+        assert!((foretold / bytes - 1.0).abs() < 0.001, "{foretold}, not {bytes}");
     }
 }
 
 #[test]
 fn a_build_gets_the_smallest_format_that_it_has() {
-    for (target, format) in [("llama.cpp@b9912", "f16"), ("llama.cpp@b9913", "q2_0")] {
+    for (target, format) in [("llama.cpp@b9912", "q4_0"), ("llama.cpp@b9913", "q2_0")] {
         let report = plan("bonsai", &["--for", target]);
         assert_eq!(report["outputs"][0]["format"], format);
         assert!(!warning_codes(&report).contains(&"needs_recent_engine"));
@@ -54,9 +54,9 @@ fn a_build_gets_the_smallest_format_that_it_has() {
 fn a_file_that_stays_off_the_gpu_names_one_that_the_same_build_runs_there() {
     for (target, back_ends, format) in [
         ("llama.cpp", &["CPU", "Vulkan"][..], "q2_0"),
-        ("llama.cpp@b10189", &["CPU"], "f16"),
+        ("llama.cpp@b10189", &["CPU"], "q2_k"),
         ("llama.cpp@b10190", &["CPU"], "q2_0"),
-        ("ollama", &["CPU"], "f16"),
+        ("ollama", &["CPU"], "q2_k"),
     ] {
         let output = &plan("llama3", &["--for", target])["outputs"][0];
         assert_eq!(output["format"], "tq1_0");
@@ -84,9 +84,9 @@ fn warnings_are_about_the_engine_that_was_asked_for() {
     assert!(has_caveat("bitcpm", "llama.cpp"));
     assert!(has_caveat("bonsai", "ollama"));
     assert!(!has_caveat("bonsai", "ik_llama.cpp"));
-    // F16 is usually for llama.cpp, which does not run this model.
+    // Q4_0 is usually for llama.cpp, which does not run this model.
     let report = plan("bitnet-master", &["--for", "ik_llama.cpp"]);
-    assert_eq!(report["outputs"][0]["format"], "f16");
+    assert_eq!(report["outputs"][0]["format"], "q4_0");
     assert!(!warning_codes(&report).contains(&"engine_cannot_run"));
 }
 
@@ -138,10 +138,10 @@ fn the_summary_says_why_tensors_stay_in_floats() {
     };
     summary("llama3", &[]).says("stay in BF16").says("not ternary in the source");
     summary("llama3", &["--embeddings", "f16"]).says("--embeddings asks for it");
-    summary("bonsai", &["--for", "llama.cpp@b9222"])
-        .says("`token_embd.weight` and 14 more stay in F16")
+    summary("trilm", &["--for", "llama.cpp@b9222"])
+        .says("more stay in F16")
         .says("TQ1_0 cannot hold it")
-        .says("would not run Q2_0: it has Q2_0 only from b9913 on");
+        .says("Q4_0 cannot hold it");
     summary("catq", &["--format", "tq2_0", "--fallback", "f16"]).says("  TQ2_0 cannot hold it");
     assert_eq!(plan("bonsai", &[])["outputs"][0]["unpacked"], json!([]));
 }
@@ -162,10 +162,11 @@ fn the_manuals_formats_for_each_family_follow_from_the_table() {
     let all = plan("llama3", &[]);
     for row in rows {
         let graph = plan(&row[1], &[]);
-        let holding = (2..6).filter(|&column| row[column] == "yes");
-        let holding = holding.map(|column| header[column].split(',').next().unwrap());
-        let formats: Vec<&str> = holding.chain(["F16"]).collect();
-        for (engine, cell) in header.iter().zip(&row).skip(6) {
+        let holding = (2..7).filter(|&column| row[column] == "yes");
+        let holding = holding.flat_map(|column| header[column].split(", "));
+        let mut formats: Vec<&str> = holding.chain(["F16"]).collect();
+        formats.sort_by_key(|format| all["formats"][format.to_lowercase()]["bytes"].as_u64());
+        for (engine, cell) in header.iter().zip(&row).skip(7) {
             let runs = |plan: &Value, format: &str| {
                 let engines = &plan["formats"][format.to_lowercase()]["engines"];
                 engines.as_array().unwrap().contains(&json!(engine))

@@ -43,9 +43,9 @@ fn a_modelfile_names_the_file_its_stop_tokens_and_a_template() {
     let sandbox = Sandbox::new();
     let run = sandbox.run(["convert", &testdata("catq"), "--for", "ollama", "-o", "out"]);
     run.exits(0).says("ollama create my-model -f out/Modelfile");
-    assert_eq!(names(&sandbox, "out"), ["Modelfile", "catq-F16.gguf"]);
+    assert_eq!(names(&sandbox, "out"), ["Modelfile", "catq-Q4_0.gguf"]);
     let text = modelfile(&sandbox);
-    assert!(text.starts_with("FROM \"./catq-F16.gguf\"\n"), "{text}");
+    assert!(text.starts_with("FROM \"./catq-Q4_0.gguf\"\n"), "{text}");
     assert!(text.contains("\nPARAMETER stop \"<|im_end|>\"\n"), "{text}");
     assert!(text.contains(r#"{{ "<|im_end|>\n<|im_start|>assistant\n" }}"#), "{text}");
 }
@@ -96,7 +96,7 @@ fn a_modelfile_is_kept_or_replaced_as_any_output_is() {
     convert("catq", &[]).exits(0);
     convert("catq", &[]).exits(0);
     let written = modelfile(&sandbox);
-    convert("qwen2", &["--force"]).exits(0).says("out/qwen2-F16.Modelfile");
+    convert("qwen2", &["--force"]).exits(0).says("out/qwen2-Q4_0.Modelfile");
     assert_eq!(modelfile(&sandbox), written);
 
     fs::write(sandbox.path("out/Modelfile"), format!("{written}SYSTEM Be brief.\n")).unwrap();

@@ -28,7 +28,7 @@ struct Case {
     sandbox: Sandbox,
     source: &'static str,
     options: Vec<&'static str>,
-    /// If empty, all that hold it.
+    /// If empty, all that hold it. F16 is then left to the models that Q4_0 does not hold.
     formats: Vec<String>,
 }
 
@@ -90,6 +90,7 @@ impl Case {
             let fitting =
                 plan["formats"].as_object().unwrap().iter().filter(|f| f.1["fits"] == true);
             formats.extend(fitting.map(|(name, _)| name.clone()));
+            formats.retain(|format| format != "f16" || plan["formats"]["q4_0"]["fits"] == false);
         }
         convert(&["--format", &formats.join(",")])
     }

@@ -224,7 +224,7 @@ variants! {
     Embeddings { Keep = 0, F16 = 1, Q8_0 = 2, Q6K = 3 }
     Engine { LlamaCpp = 0, IkLlamaCpp = 1, BitnetCpp = 2, Ollama = 3 }
     ErrorKind { Refused = 0, Fault = 1, Interrupted = 2 }
-    Format { Bitcos = 0, Tq1_0 = 1, Iq2Bn = 2, Tq2_0 = 3, Q2_0 = 4, Iq1Bn = 5, I2S = 6, F16 = 7 }
+    Format { Bitcos = 0, Tq1_0 = 1, Iq2Bn = 2, Tq2_0 = 3, Q2_0 = 4, Iq1Bn = 5, I2S = 6, F16 = 7, Q4_0 = 8, Q2K = 9 }
     Layout { TwoBit = 0, Bitcos = 1 }
     Status { Passed = 0, Failed = 1, Skipped = 2 }
 }

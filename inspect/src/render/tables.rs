@@ -4,7 +4,7 @@ use serde::Serialize;
 use tritpack_ternary::text::{list, printable};
 
 use crate::words::{count, percent, size};
-use crate::{Audit, Inspected, Inspection, Measures, TensorAudit};
+use crate::{Audit, FormatAudit, Inspected, Inspection, Measures, TensorAudit};
 
 pub(super) const PAPER_NOTE: &str = "As in Table I of the BITCOS paper (arXiv 2609.16338): ideal \
     bits per weight of the block projections, with 16 bits a scale. 5-trit is the paper's 1.625 \
@@ -166,7 +166,10 @@ pub(super) fn tensors(audit: &Audit) -> Table {
 
 /// The formats that fit, smallest first, and then those that do not.
 pub(super) fn formats(audit: &Audit) -> Table {
-    let mut formats: Vec<_> = audit.formats.iter().collect();
+    some_formats(audit.formats.iter().collect())
+}
+
+pub(super) fn some_formats(mut formats: Vec<&FormatAudit>) -> Table {
     formats.sort_by_key(|format| format.file_bytes.unwrap_or(u64::MAX));
     Table::of(formats, |format| {
         let error = format.max_scale_error.filter(|&error| error > 0.0).map(f64::from);

@@ -1,12 +1,16 @@
 //! The report for a terminal. The summary of one model fits one screen.
 
-use tritpack_ternary::text::printable;
+use tritpack_packer::{Engine, Format};
+use tritpack_ternary::text::{list, printable};
 
 use super::tables::{self, Table};
+use crate::formats::smallest;
 use crate::words::shortened;
-use crate::{Audit, Detail, Inspected, Inspection, findings};
+use crate::{Audit, Detail, FormatAudit, Inspected, Inspection, findings};
 
 const WIDTH: usize = 100;
+/// The formats that a summary has room for.
+const SHOWN_FORMATS: usize = 7;
 const PAPER_HEADING: &str = "Ideal bits per weight, as in Table I of arXiv 2609.16338 (5-trit is 1.625, not TQ1_0's 1.6875):";
 
 pub(crate) fn text(inspection: &Inspection, detail: Detail) -> String {
@@ -46,9 +50,24 @@ fn in_full(audit: &Audit, detail: Detail) -> Vec<String> {
         let parts = [tables::tensors(audit), tables::layers(audit), tables::roles(audit)];
         blocks.extend(parts.iter().filter(|table| !table.rows.is_empty()).map(lines));
     }
-    blocks.extend(audit.smallest_format.map(|_| fitted(tables::formats(audit))));
+    blocks.extend(audit.smallest_format.map(|_| formats(audit, detail)));
     blocks.push(wrap(&audit.verdict) + &found(audit, detail));
     blocks
+}
+
+/// A summary has BITCOS and each engine's smallest format, then the smallest of the others.
+fn formats(audit: &Audit, detail: Detail) -> String {
+    if detail == Detail::Tensors {
+        return fitted(tables::formats(audit));
+    }
+    let best_for = |engine| smallest(audit.formats.iter().filter(|f| f.engines.contains(engine)));
+    let best = Engine::ALL.iter().filter_map(best_for).map(|(best, _)| best.format);
+    let best: Vec<Format> = best.chain([Format::Bitcos]).collect();
+    let mut shown: Vec<&FormatAudit> = audit.formats.iter().collect();
+    shown.sort_by_key(|f| (!best.contains(&f.format), f.file_bytes.unwrap_or(u64::MAX)));
+    let others = shown.split_off(SHOWN_FORMATS.min(shown.len()));
+    let others = list(others.iter().map(|other| other.format), "and");
+    fitted(tables::some_formats(shown)) + &wrap(&format!("--tensors adds {others}."))
 }
 
 fn found(audit: &Audit, detail: Detail) -> String {

@@ -1,7 +1,8 @@
 //! How trits and scales become bytes, one file per layout.
 //!
 //! A type that a GGUF may hold is a [`Packed`] with a row in [`TYPES`]. A format that we write is
-//! a [`Encoder`] with a row in the table of formats.
+//! an [`Encoder`] with a row in the table of formats. Q4_0 and Q2_K may hold dense weights too, so
+//! they are read through [`recover`].
 
 pub(crate) mod bitcos;
 pub(crate) mod floats;
@@ -9,6 +10,9 @@ pub(crate) mod i2_s;
 pub(crate) mod iq1_bn;
 pub(crate) mod iq2_bn;
 pub(crate) mod q2_0;
+pub(crate) mod q2_k;
+pub(crate) mod q4_0;
+pub(crate) mod recover;
 pub(crate) mod tq1_0;
 pub(crate) mod tq2_0;
 

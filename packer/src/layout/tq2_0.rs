@@ -12,7 +12,7 @@ pub(crate) static TQ2_0: Writable = Writable::new::<Block, 256, 64>(
     Scale::AfterBlock,
 );
 
-struct Block;
+pub(super) struct Block;
 
 impl Pack<256, 64> for Block {
     #[inline(always)]

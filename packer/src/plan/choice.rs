@@ -1,13 +1,13 @@
 //! Chooses each tensor's layout: exact in the format, exact in the fallback, or refused.
 
 use tritpack_ternary::{
-    Change, Code, Cost, Error, Model, Progress, Result, Role, Span, Survey, Tensor, Warning, text,
-    views,
+    Change, Code, Cost, Error, Float, Model, Progress, Result, Role, Span, Survey, Tensor, Warning,
+    text, views,
 };
 
 use super::{PlanOptions, map_tensors};
 use crate::Format;
-use crate::layout::{Encoder, Fit, Misfit, floats};
+use crate::layout::{Encoder, Fit, Misfit, floats, q4_0};
 
 /// How one tensor is stored.
 pub(crate) struct Choice {
@@ -56,9 +56,11 @@ fn exact(
 ) -> Result<Choice, Misfit> {
     let Some(survey) = survey else { return Ok(copy(tensor)) };
     pack(tensor, survey, format.layout()).or_else(|misfit| {
+        // An embedding or a head may also take a type that every engine has, if that is exact.
+        let blocks = survey.scales.fit(Float::F16).then_some::<&dyn Encoder>(&q4_0::Q4_0);
         let floats: &dyn Encoder = floats::of(survey.scales.narrowest());
-        let floats = tensor.role().is_vocabulary().then_some(floats);
-        let mut others = fallback.map(Format::layout).into_iter().chain(floats);
+        let common = blocks.into_iter().chain([floats]).filter(|_| tensor.role().is_vocabulary());
+        let mut others = fallback.map(Format::layout).into_iter().chain(common);
         others.find_map(|layout| pack(tensor, survey, layout).ok()).ok_or(misfit)
     })
 }

@@ -8,7 +8,7 @@ use tritpack_ternary::graph_keys::names::ARCHITECTURE;
 use tritpack_ternary::quantize::quantize;
 use tritpack_ternary::recover::{Evidence, try_recover};
 use tritpack_ternary::{
-    Change, Code, Data, Error, Model, Result, Rule, Shape, Tensor, Value, text, views,
+    Change, Code, Data, Error, Model, Result, Rule, Shape, Tensor, TensorId, Value, text, views,
 };
 
 use super::directory::Kind;
@@ -16,7 +16,7 @@ use super::{Gguf, Stored};
 use crate::header::invalid;
 use crate::keys::{FILE_TYPE, architecture, provenance, vocabulary};
 use crate::layout::bitcos::{self, Listing};
-use crate::layout::{Encoder, TYPES, floats};
+use crate::layout::{Encoder, TYPES, floats, recover};
 use crate::names;
 
 /// How a tensor came by its trits, the most telling last.
@@ -118,8 +118,8 @@ impl Gguf {
         let name = stored.name.clone();
         let bytes = stored.bytes.clone();
         let shape = Shape::new(stored.dimensions.iter().copied())?;
-        let tensor = match stored.kind {
-            Kind::Dense(encoding) => Tensor::dense(name, shape, encoding, bytes),
+        let encoding = match stored.kind {
+            Kind::Dense(encoding) => encoding,
             Kind::Packed(packed) => {
                 let cost = packed.cost(&shape).map_err(invalid)?;
                 let data = Data::Ternary(packed.open(bytes));
@@ -127,9 +127,8 @@ impl Gguf {
                 return Ok((tensor, Origin::Unpacked));
             }
         };
-        let (role, Some(float)) = (tensor.role(), stored.float()) else {
-            return Ok((tensor, Origin::None));
-        };
+        let tensor = Tensor::dense(name, shape, encoding, bytes);
+        let role = tensor.role();
         // Without a graph, nothing says which matrices are projections.
         let is_foreign_matrix =
             self.is_weights_only() && tensor.shape.rows() > 1 && !tensor.is_named_as_buffer();
@@ -141,6 +140,13 @@ impl Gguf {
             }
             _ => Evidence::Whole,
         };
+        let Some(float) = encoding.float() else {
+            if role.is_vocabulary() && !self.is_meant_for_trits(stored.type_id) {
+                return Ok((tensor, Origin::None));
+            }
+            let recovered = recover::from_blocks(&tensor, encoding, &stored.bytes)?;
+            return Ok(recovered.map_or((tensor, Origin::None), |found| (found, Origin::Recovered)));
+        };
         Ok(match (try_recover(&tensor, &stored.bytes, evidence)?, rule) {
             (Some(recovered), _) => (recovered, Origin::Recovered),
             (None, Some(rule)) if role.is_projection() || rule.also_rounds(role) => {
@@ -148,6 +154,13 @@ impl Gguf {
             }
             (None, _) => (tensor, Origin::None),
         })
+    }
+
+    /// Whether we write trits in this block type, or the layers have it too. Any other type was
+    /// chosen for the embedding or the head alone, which keeps it even if it happens to be ternary.
+    fn is_meant_for_trits(&self, type_id: u32) -> bool {
+        let in_layers = |s: &Stored| s.type_id == type_id && TensorId::layer_of(&s.name).is_some();
+        recover::as_written(type_id).is_some() || self.stored.iter().any(in_layers)
     }
 }
 
@@ -210,8 +223,13 @@ pub fn mislabelled_file_type(model: &Model) -> Option<String> {
             .collect()
     };
     let ternary = || model.tensors.iter().filter(|t| t.is_ternary() && t.role().is_projection());
-    // llama.cpp sets this bit when it had to guess the type.
-    if ternary().any(|tensor| labels(tensor).contains(&(label & !1024))) {
+    let bears_out = |tensor: &Tensor| match &labels(tensor)[..] {
+        // A dense block type is part of too many of llama.cpp's mixtures to judge.
+        [] => tensor.stored_as != bitcos::NAME,
+        // llama.cpp sets this bit when it had to guess the type.
+        labels => labels.contains(&(label & !1024)),
+    };
+    if ternary().any(bears_out) {
         return None;
     }
     let types: std::collections::BTreeSet<&str> = ternary().map(|t| t.stored_as).collect();

@@ -52,7 +52,7 @@ fn we_write_the_bytes_of_the_reference_quantizers() {
         assert_eq!(gguf.stored()[0].type_id, case["type_id"]);
         formats.insert(format);
     }
-    assert_eq!(formats.len(), Format::ALL.len() - 2, "all but BITCOS and F16 have an owner");
+    assert_eq!(formats.len(), 6, "the other formats have no quantizer that keeps trits");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What the ggml types have in common: rows of equal blocks of codes, and scales in one of four
+//! What the ggml types have in common: rows of equal blocks of codes, and scales in one of a few
 //! places. A type's own file only says where each weight goes within a block.
 
 mod read;
@@ -20,6 +20,8 @@ pub(super) enum Scale {
     BeforeBlock,
     /// An F16 behind each block.
     AfterBlock,
+    /// The same F16 twice behind each block.
+    TwiceAfterBlock,
     /// One in front of each row.
     BeforeRow(Float),
     /// An F32 at the start of [`TRAILER_BYTES`] behind the tensor.
@@ -103,11 +105,12 @@ pub(super) fn unpack_row<C: Unpack<W, B>, const W: usize, const B: usize>(
     if largest <= 1 {
         return Ok(());
     }
-    Err(Error::refused(
-        Code::InvalidCode,
-        "a weight has the code 3, which is no trit",
-        "the file is damaged or its model is not ternary: download or convert it again",
-    ))
+    Err(no_trit("a weight has the code 3, which is no trit"))
+}
+
+fn no_trit(message: &str) -> Error {
+    let hint = "the file is damaged or its model is not ternary: download or convert it again";
+    Error::refused(Code::InvalidCode, message, hint)
 }
 
 impl Blocks {
@@ -121,32 +124,39 @@ impl Blocks {
 
     fn float(&self) -> Float {
         match self.scale {
-            Scale::BeforeBlock | Scale::AfterBlock => Float::F16,
+            Scale::BeforeBlock | Scale::AfterBlock | Scale::TwiceAfterBlock => Float::F16,
             Scale::BeforeRow(float) => float,
             Scale::AfterTensor => Float::F32,
         }
     }
 
     fn has_block_scales(&self) -> bool {
-        matches!(self.scale, Scale::BeforeBlock | Scale::AfterBlock)
+        self.stride() > self.code_bytes
     }
 
     /// From one block to the next.
     fn stride(&self) -> usize {
-        self.code_bytes + if self.has_block_scales() { 2 } else { 0 }
+        match self.scale {
+            Scale::BeforeBlock | Scale::AfterBlock => self.code_bytes + 2,
+            Scale::TwiceAfterBlock => self.code_bytes + 4,
+            Scale::BeforeRow(_) | Scale::AfterTensor => self.code_bytes,
+        }
     }
 
     /// Where a row's first codes are.
     fn first_code(&self) -> usize {
         match self.scale {
             Scale::BeforeBlock | Scale::BeforeRow(_) => self.float().bytes(),
-            Scale::AfterBlock | Scale::AfterTensor => 0,
+            Scale::AfterBlock | Scale::TwiceAfterBlock | Scale::AfterTensor => 0,
         }
     }
 
     /// Where a row's first scale is.
     fn first_scale(&self) -> usize {
-        if self.scale == Scale::AfterBlock { self.code_bytes } else { 0 }
+        match self.scale {
+            Scale::AfterBlock | Scale::TwiceAfterBlock => self.code_bytes,
+            Scale::BeforeBlock | Scale::BeforeRow(_) | Scale::AfterTensor => 0,
+        }
     }
 
     fn row_bytes(&self, columns: usize) -> usize {
@@ -248,10 +258,13 @@ impl Packer for Writer {
                 Scale::AfterTensor if [0.0, self.largest].contains(&self.scales[0]) => {}
                 Scale::AfterTensor => return Err(Band::changed()),
                 Scale::BeforeRow(_) => out[..self.raw.len()].copy_from_slice(&self.raw),
-                Scale::BeforeBlock | Scale::AfterBlock => {
+                Scale::BeforeBlock | Scale::AfterBlock | Scale::TwiceAfterBlock => {
                     let places = out[blocks.first_scale()..].chunks_mut(blocks.stride());
                     for (place, raw) in places.zip(self.raw.as_chunks::<2>().0) {
                         place[..2].copy_from_slice(raw);
+                        if blocks.scale == Scale::TwiceAfterBlock {
+                            place[2..4].copy_from_slice(raw);
+                        }
                     }
                 }
             }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use tritpack_ternary::{Band, Extent, ReadAt, Result, Run, Tally, TritRows, non_zero_span};
 
-use super::{Blocks, Scale, TRAILER_BYTES};
+use super::{Blocks, Scale, TRAILER_BYTES, no_trit};
 use crate::layout::counting::Counter;
 
 /// The bytes that a survey reads at a time, and then counts from the L2 cache.
@@ -30,7 +30,7 @@ impl RowScales {
         match blocks.scale {
             Scale::AfterTensor => {}
             Scale::BeforeRow(float) => raw.copy_from_slice(&row[..float.bytes()]),
-            Scale::BeforeBlock | Scale::AfterBlock => {
+            Scale::BeforeBlock | Scale::AfterBlock | Scale::TwiceAfterBlock => {
                 let places = row[blocks.first_scale()..].chunks(blocks.stride());
                 for (raw, place) in raw.as_chunks_mut().0.iter_mut().zip(places) {
                     *raw = [place[0], place[1]];
@@ -53,14 +53,48 @@ impl RowScales {
     }
 }
 
-impl Reader {
-    fn row_scales(&self, columns: usize) -> Result<RowScales> {
-        let blocks = self.blocks;
-        let mut raw = vec![0; columns / blocks.group(columns) * blocks.float().bytes()];
-        if blocks.scale == Scale::AfterTensor {
-            self.bytes.read_at(self.bytes.size() - TRAILER_BYTES, &mut raw)?;
+/// Takes one row after another apart.
+pub(crate) struct Unpacker {
+    stored: RowScales,
+    scales: Vec<f32>,
+}
+
+impl Blocks {
+    /// For rows of `columns` weights.
+    pub(crate) fn unpacker(&'static self, columns: usize) -> Unpacker {
+        let groups = columns / self.group(columns);
+        let stored = RowScales { blocks: self, raw: vec![0; groups * self.float().bytes()] };
+        Unpacker { stored, scales: vec![0.0; groups] }
+    }
+}
+
+impl Unpacker {
+    /// Fills in the trits of `row`, and keeps its scales for [`Self::close`].
+    pub(crate) fn unpack(&mut self, row: &[u8], trits: &mut [i8]) -> Result<()> {
+        let blocks = self.stored.blocks;
+        if blocks.scale == Scale::TwiceAfterBlock {
+            let mut places = row[blocks.first_scale()..].chunks(blocks.stride());
+            if places.any(|place| place[..2] != place[2..4]) {
+                return Err(no_trit("a block's two scales differ"));
+            }
         }
-        Ok(RowScales { blocks, raw })
+        blocks.float().decode(self.stored.of(row), &mut self.scales);
+        (blocks.unpack)(&row[blocks.first_code()..], blocks.stride(), trits)
+    }
+
+    /// Completes the open row of `band`, which has just been unpacked.
+    pub(crate) fn close(&self, band: &mut Band) -> Result<()> {
+        band.close_row(self.stored.blocks.group(band.columns()), &self.scales)
+    }
+}
+
+impl Reader {
+    fn unpacker(&self, columns: usize) -> Result<Unpacker> {
+        let mut unpacker = self.blocks.unpacker(columns);
+        if self.blocks.scale == Scale::AfterTensor {
+            self.bytes.read_at(self.bytes.size() - TRAILER_BYTES, &mut unpacker.stored.raw)?;
+        }
+        Ok(unpacker)
     }
 
     fn counter(&self, columns: usize) -> Option<Counter> {
@@ -87,7 +121,7 @@ impl Reader {
     fn count(&self, rows: Range<usize>, counter: &Counter, tally: &mut Tally) -> Result<bool> {
         let columns = tally.columns();
         let row_bytes = self.blocks.row_bytes(columns);
-        let mut scales = self.row_scales(columns)?;
+        let mut scales = self.unpacker(columns)?.stored;
         let mut block = vec![0; self.blocks.weights];
         self.bytes.with((rows.start * row_bytes) as u64..(rows.end * row_bytes) as u64, |bytes| {
             let run = |row| self.only_run(row, scales.only(row)?, columns, &mut block);
@@ -102,15 +136,11 @@ impl Reader {
 
 impl TritRows for Reader {
     fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
-        let blocks = self.blocks;
         let columns = band.columns();
-        let group = blocks.group(columns);
-        let mut stored = self.row_scales(columns)?;
-        let mut scales = vec![0.0; columns / group];
-        self.bytes.for_rows(rows, blocks.row_bytes(columns), |row, bytes| {
-            blocks.float().decode(stored.of(bytes), &mut scales);
-            (blocks.unpack)(&bytes[blocks.first_code()..], blocks.stride(), band.open_row())
-                .and_then(|()| band.close_row(group, &scales))
+        let mut unpacker = self.unpacker(columns)?;
+        self.bytes.for_rows(rows, self.blocks.row_bytes(columns), |row, bytes| {
+            (unpacker.unpack(bytes, band.open_row()))
+                .and_then(|()| unpacker.close(band))
                 .map_err(|e| e.at(format_args!("row {row}")))
         })
     }
