@@ -83,7 +83,7 @@ fn every_report_keeps_its_keys() {
         let report = sandbox.json([command, from, "--format", "TQ1_0", "--verify", "-o", to]);
         assert_keys(&report, "/outputs/0", "path parts format bytes verification");
         assert_keys(&report, "/outputs/0", "engine_support alternatives unpacked modelfile");
-        let support = "engine runs reason first_build back_ends caveats";
+        let support = "engine runs reason first_build refused_from back_ends caveats";
         assert_keys(&report, "/outputs/0/engine_support/0", support);
         assert_keys(&report, "/outputs/0/verification", VERIFICATION);
         assert_keys(&report, "/warnings/0", "code message");

@@ -65,7 +65,8 @@ struct Flags {
     #[arg(value_parser = with_hint::<Format>)]
     format: Vec<Format>,
     /// Pick the smallest format that an engine runs correctly: llama.cpp, one build of it such as
-    /// llama.cpp@b9222, ik_llama.cpp, bitnet.cpp, or ollama, which also gets a Modelfile
+    /// llama.cpp@b9222, ik_llama.cpp, bitnet.cpp, or ollama or one version of it such as
+    /// ollama@0.24, which also gets a Modelfile
     #[arg(long = "for", value_name = "ENGINE", conflicts_with = "format")]
     #[arg(value_parser = with_hint::<EngineBuild>)]
     engine: Option<EngineBuild>,

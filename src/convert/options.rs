@@ -258,7 +258,7 @@ impl ConvertOptions {
     }
 
     pub(super) fn is_for_ollama(&self) -> bool {
-        self.engine() == Some(Engine::Ollama.into())
+        self.engine().is_some_and(|build| build.engine() == Engine::Ollama)
     }
 
     pub(super) fn verifies(&self) -> bool {

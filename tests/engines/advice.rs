@@ -47,7 +47,20 @@ fn a_build_gets_the_smallest_format_that_it_has() {
     let convert = |target| sandbox.run(["convert", &testdata("bonsai"), "--for", target]);
     convert("llama.cpp@b5091").refuses("only from b5092 on").says("--for llama.cpp");
     convert("llama.cpp@latest").exits(2).says("llama.cpp@b9222");
-    convert("ollama@0.24").exits(2).says("only llama.cpp takes a build");
+    convert("bitnet.cpp@1").exits(2).says("only llama.cpp and ollama take one");
+}
+
+#[test]
+fn ollama_gets_a_format_that_all_its_versions_have_unless_one_is_named() {
+    for (target, format) in
+        [("ollama", "q2_k"), ("ollama@0.31.2", "q2_k"), ("ollama@0.31.1", "tq1_0")]
+    {
+        let output = &plan("llama3", &["--for", target])["outputs"][0];
+        assert_eq!(output["format"], format, "{target}");
+        assert!(output["modelfile"].is_string(), "{target}");
+    }
+    let support = &plan("llama3", &[])["formats"]["tq2_0"]["engine_support"][3];
+    assert_eq!([&support["runs"], &support["refused_from"]], [&json!(false), &json!("0.31.2")]);
 }
 
 #[test]
@@ -56,11 +69,11 @@ fn a_file_that_stays_off_the_gpu_names_one_that_the_same_build_runs_there() {
         ("llama.cpp", &["CPU", "Vulkan"][..], "q2_0"),
         ("llama.cpp@b10189", &["CPU"], "q2_k"),
         ("llama.cpp@b10190", &["CPU"], "q2_0"),
-        ("ollama", &["CPU"], "q2_k"),
+        ("ollama@0.24", &["CPU"], "q2_k"),
     ] {
         let output = &plan("llama3", &["--for", target])["outputs"][0];
         assert_eq!(output["format"], "tq1_0");
-        let support = &output["engine_support"][if target == "ollama" { 3 } else { 0 }];
+        let support = &output["engine_support"][if target.starts_with("ollama") { 3 } else { 0 }];
         let names = support["back_ends"].as_array().unwrap().iter().map(|b| &b["name"]);
         assert_eq!(names.collect::<Vec<_>>(), back_ends, "{target}");
         let gpu = &output["alternatives"][0];

@@ -264,7 +264,9 @@ fn walk(engine: &str, build: Option<u64>, observe: Observe) {
             let mut engines = output["engine_support"].as_array().unwrap().iter();
             let claim = engines.find(|support| support["engine"] == engine).unwrap();
             let is_new_enough = build.is_none() || claim["first_build"].as_u64() <= build;
-            let is_said_to_run = claim["runs"] == true && is_new_enough;
+            // The ollama that is walked is the oldest that the table knows.
+            let is_old_enough = claim["refused_from"].is_string();
+            let is_said_to_run = (claim["runs"] == true && is_new_enough) || is_old_enough;
             let caveats = claim["caveats"].to_string();
             let limit = if caveats.contains("predictions differ") { WITH_CAVEAT } else { ROUNDING };
 

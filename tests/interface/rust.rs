@@ -270,6 +270,7 @@ fields! {
         runs: bool,
         reason: Option<String>,
         first_build: Option<u32>,
+        refused_from: Option<String>,
         back_ends: Vec<BackEnd>,
         caveats: Vec<String>,
     }

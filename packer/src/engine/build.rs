@@ -10,17 +10,44 @@ use super::Engine;
 /// The build of llama.cpp that brought its ternary types. The table says nothing of older ones.
 const OLDEST: u32 = 3672;
 
-/// An engine, and for llama.cpp perhaps one build of it. It is parsed from a text such as `ollama`
-/// or `llama.cpp@b9222`. Without a build, the newest is meant.
+/// A version of ollama.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Version(pub u16, pub u16, pub u16);
+
+impl Version {
+    /// The table says nothing of older ones.
+    pub(super) const OLDEST: Self = Self(0, 24, 0);
+
+    fn parse(text: &str) -> Option<Self> {
+        let numbers = text.strip_prefix(['v', 'V']).unwrap_or(text).split('.');
+        match numbers.map(|number| number.parse().ok()).collect::<Option<Vec<_>>>()?[..] {
+            [major, minor] => Some(Self(major, minor, 0)),
+            [major, minor, patch] => Some(Self(major, minor, patch)),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0, self.1, self.2)
+    }
+}
+
+/// An engine, and perhaps one build of llama.cpp or one version of ollama. It is parsed from a text
+/// such as `ik_llama.cpp`, `llama.cpp@b9222` or `ollama@0.24`. Without a build, the newest is meant,
+/// and without a version, every one from 0.24 on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EngineBuild {
     pub(crate) engine: Engine,
     pub(crate) build: Option<u32>,
+    pub(super) version: Option<Version>,
 }
 
 impl EngineBuild {
     /// conda-forge's llama.cpp, which CI runs. What it lacks counts as recent.
-    pub(crate) const PACKAGED: Self = Self { engine: Engine::LlamaCpp, build: Some(9222) };
+    pub(crate) const PACKAGED: Self =
+        Self { engine: Engine::LlamaCpp, build: Some(9222), version: None };
 
     /// The engine, whatever its build.
     pub fn engine(self) -> Engine {
@@ -35,15 +62,16 @@ impl EngineBuild {
 
 impl From<Engine> for EngineBuild {
     fn from(engine: Engine) -> Self {
-        Self { engine, build: None }
+        Self { engine, build: None, version: None }
     }
 }
 
 impl fmt::Display for EngineBuild {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.build {
-            Some(build) => write!(f, "{}@b{build}", self.engine),
-            None => self.engine.fmt(f),
+        match (self.build, self.version) {
+            (Some(build), _) => write!(f, "{}@b{build}", self.engine),
+            (None, Some(version)) => write!(f, "{}@{version}", self.engine),
+            (None, None) => self.engine.fmt(f),
         }
     }
 }
@@ -56,15 +84,24 @@ impl FromStr for EngineBuild {
             return text.parse::<Engine>().map(Self::from);
         };
         let engine: Engine = name.parse()?;
+        if engine == Engine::Ollama {
+            return match Version::parse(build).filter(|&version| version >= Version::OLDEST) {
+                None => Err(Error::usage(
+                    format!("`{build}` is no version of ollama that tritpack knows"),
+                    format!("name a version from {0} on, as in ollama@{0}", Version::OLDEST),
+                )),
+                version => Ok(Self { version, ..engine.into() }),
+            };
+        }
         if engine != Engine::LlamaCpp {
             let message = format!("tritpack does not tell the builds of {engine} apart");
             return Err(Error::usage(
                 message,
-                format!("only llama.cpp takes a build: use {engine}"),
+                format!("only llama.cpp and ollama take one: use {engine}"),
             ));
         }
         match build.strip_prefix(['b', 'B']).unwrap_or(build).parse() {
-            Ok(build) if build >= OLDEST => Ok(Self { engine, build: Some(build) }),
+            Ok(build) if build >= OLDEST => Ok(Self { build: Some(build), ..engine.into() }),
             _ => Err(Error::usage(
                 format!("`{build}` is no build of llama.cpp that tritpack knows"),
                 format!("name a build from b{OLDEST} on, as in {}", Self::PACKAGED),

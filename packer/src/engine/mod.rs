@@ -33,7 +33,7 @@ pub enum Engine {
     IkLlamaCpp,
     /// Microsoft's bitnet.cpp.
     BitnetCpp,
-    /// ollama, as of its version 0.24.
+    /// ollama, from its version 0.24 on.
     Ollama,
 }
 

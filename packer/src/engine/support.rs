@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::build::Version;
 use super::table::{Cell, Row, TABLE, When};
 use super::{Engine, EngineBuild, File};
 
@@ -19,6 +20,8 @@ pub struct EngineSupport {
     pub reason: Option<String>,
     /// The build of llama.cpp from which on it does, if some are too old: 9913 for b9913.
     pub first_build: Option<u32>,
+    /// The version of ollama from which on it does not, if earlier ones do: `0.31.2`.
+    pub refused_from: Option<String>,
     /// The back ends with a kernel for every tensor. On others, some weights stay on the CPU.
     pub back_ends: Vec<BackEnd>,
     /// What to know before running the file there.
@@ -64,6 +67,8 @@ impl Row {
             Cell::Yes | Cell::But(_) => None,
             Cell::Since(first) if target.includes(first) => None,
             Cell::Since(first) => Some(format!("it has {name} only from b{first} on")),
+            Cell::Before(end) if target.version.is_some_and(|version| version < end) => None,
+            Cell::Before(end) => Some(format!("it refuses {name} from {end} on")),
             Cell::No => Some(format!("it does not have {name}")),
             Cell::Wrong => Some(format!("it loads a file with {name}, and computes another model")),
             Cell::Unknown => Some(format!("it is not known to have {name}")),
@@ -81,7 +86,12 @@ impl Row {
 /// Whether any build of `engine` has the tensor type called `name`.
 pub(super) fn has_type(engine: Engine, name: &str) -> bool {
     let is_type = |row: &&Row| matches!(row.when, When::Type(names) if names.contains(&name));
-    TABLE.iter().find(is_type).is_some_and(|row| row.objection(engine.into()).is_none())
+    TABLE.iter().find(is_type).is_some_and(|row| row.objection(most_lenient(engine)).is_none())
+}
+
+/// The build that has the most: the newest of llama.cpp, and the oldest version of ollama.
+fn most_lenient(engine: Engine) -> EngineBuild {
+    EngineBuild { version: (engine == Engine::Ollama).then_some(Version::OLDEST), ..engine.into() }
 }
 
 impl File<'_> {
@@ -105,6 +115,7 @@ impl File<'_> {
             runs: reason.is_none(),
             reason,
             first_build: None,
+            refused_from: self.refused_from(engine).map(|version| version.to_string()),
             back_ends: Vec::new(),
             caveats: Vec::new(),
         };
@@ -123,6 +134,15 @@ impl File<'_> {
             }
         }
         support
+    }
+
+    /// The first version of `engine` that refuses the file, if earlier ones run it.
+    fn refused_from(&self, engine: Engine) -> Option<Version> {
+        let ends = self.rows().filter_map(|row| match row.cell(engine) {
+            Cell::Before(end) => Some(end),
+            _ => None,
+        });
+        ends.min().filter(|_| self.lacking(most_lenient(engine)).next().is_none())
     }
 
     /// The back end called `name`, if it has every kernel. The file loads from the build `loads` on.

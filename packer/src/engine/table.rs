@@ -2,8 +2,9 @@
 //!
 //! An engine runs a file if it has every row that the file calls for.
 
-use self::Cell::{But, No, Since, Unknown, Wrong, Yes};
+use self::Cell::{Before, But, No, Since, Unknown, Wrong, Yes};
 use self::When::{BackEnd, Graph, Holds, Kernel, Split, Type};
+use super::build::Version;
 use super::{File, rotation};
 
 /// Something that a file may call for.
@@ -38,6 +39,8 @@ pub(super) enum Cell {
     Yes,
     /// It has had it without a break since this build.
     Since(u32),
+    /// It had it, and refuses the file from this version on.
+    Before(Version),
     /// It has it, but the user should know this, which continues a sentence after its name.
     But(&'static str),
     /// It refuses the file, or aborts.
@@ -53,6 +56,8 @@ const LLAMA_SHAPED: &[&str] = &["llama", "minicpm"];
 const QWEN3: &[&str] = &["qwen3", "qwen3moe", "qwen35"];
 const BITNET_TYPES: &[&str] = &["IQ1_BN", "IQ2_BN"];
 
+/// From this version on, ollama checks each tensor's size, and has none for TQ1_0 and TQ2_0.
+const UNTIL_SIZE_CHECK: Cell = Before(Version(0, 31, 2));
 const SILU: Cell =
     But("is reported to apply SiLU in place of this model's squared ReLU in some builds; \
      `tritpack verify --server` checks yours");
@@ -108,8 +113,8 @@ pub(super) static TABLE: &[Row] = &[
     row("SentencePiece in the Qwen3 graphs", Holds(qwen3_with_pieces), [Yes, Yes, Unknown, Wrong]),
 
     row("BITCOS", Type(&["BITCOS"]), [No, No, No, No]),
-    row("TQ1_0", Type(&["TQ1_0"]), [Since(3672), No, Unknown, Yes]),
-    row("TQ2_0", Type(&["TQ2_0"]), [Since(3672), No, Unknown, Yes]),
+    row("TQ1_0", Type(&["TQ1_0"]), [Since(3672), No, Unknown, UNTIL_SIZE_CHECK]),
+    row("TQ2_0", Type(&["TQ2_0"]), [Since(3672), No, Unknown, UNTIL_SIZE_CHECK]),
     row("TQ1_0 and TQ2_0 in the Qwen3 graphs", Holds(qwen3_with_tq), [Since(5092), No, Unknown, Wrong]),
     row("Q2_0", Type(&["Q2_0"]), [Since(9913), No, Unknown, No]),
     row("IQ1_BN and IQ2_BN", Type(BITNET_TYPES), [No, Yes, Unknown, No]),

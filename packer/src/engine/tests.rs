@@ -26,6 +26,7 @@ fn the_manual_prints_the_table() {
         let cells = Engine::ALL.iter().map(|&engine| match row.cell(engine) {
             Cell::Yes => "yes".to_owned(),
             Cell::Since(build) => format!("b{build}"),
+            Cell::Before(version) => format!("before {version}"),
             Cell::But(_) => "yes, but".to_owned(),
             Cell::No => "no".to_owned(),
             Cell::Wrong => "**wrong**".to_owned(),
@@ -40,13 +41,22 @@ fn the_manual_prints_the_table() {
 }
 
 #[test]
-fn a_build_is_read_as_llama_cpp_names_it() {
+fn a_build_is_read_as_its_engine_names_it() {
     for text in ["llama.cpp@b9222", "llama.cpp@9222", "LLAMA.CPP@B9222"] {
         assert_eq!(text.parse::<EngineBuild>().unwrap().to_string(), "llama.cpp@b9222");
     }
     assert_eq!("ollama".parse::<EngineBuild>().unwrap(), Engine::Ollama.into());
+    for text in ["ollama@0.24", "ollama@v0.24.0"] {
+        assert_eq!(text.parse::<EngineBuild>().unwrap().to_string(), "ollama@0.24.0");
+    }
     let wrong = ["llama.cpp@", "llama.cpp@v0.4.1", "llama.cpp@b3671", "llama.cpp@b99999999999"];
-    for text in wrong.into_iter().chain(["ollama@0.24", "ik_llama.cpp@b9222", "@b9222"]) {
+    for text in wrong.into_iter().chain([
+        "ollama@0.23.9",
+        "ollama@1",
+        "ollama@b9222",
+        "ik_llama.cpp@b9222",
+        "@b9222",
+    ]) {
         assert_eq!(text.parse::<EngineBuild>().unwrap_err().code(), "usage", "{text}");
     }
 }
