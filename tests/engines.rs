@@ -1,6 +1,7 @@
 //! The formats' owners on our files.
 
 mod advice;
+mod dialects;
 mod modelfile;
 pub mod programs;
 mod walk;

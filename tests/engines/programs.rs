@@ -100,6 +100,13 @@ impl Ollama {
         command.args(["create", "model", "-f"]).arg(modelfile).output().unwrap().into()
     }
 
+    /// The file of the one model that was created.
+    pub fn gguf_blob(&self) -> PathBuf {
+        let blobs = fs::read_dir(self.home.path(".ollama/models/blobs")).unwrap();
+        let mut paths = blobs.map(|entry| entry.unwrap().path());
+        paths.find(|path| fs::read(path).unwrap().starts_with(b"GGUF")).unwrap()
+    }
+
     /// Asks for `count` greedy tokens.
     pub fn ask(&self, route: &str, mut question: Value, count: usize) -> Result<Value, String> {
         question["model"] = json!("model");

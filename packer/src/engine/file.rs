@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tritpack_ternary::{Architecture, Model, Multipliers, RopeScaling, Segmenter};
+use tritpack_ternary::{Architecture, Code, Model, Multipliers, RopeScaling, Segmenter};
 
 /// A file that is planned. Each question about its graph is answered "no" where the architecture
 /// is not understood.
@@ -26,6 +26,39 @@ impl<'a> File<'a> {
             *columns = tensor.shape.columns().min(*columns);
         }
         Self { model, types: shortest, is_split }
+    }
+
+    /// Why no engine can be said to load the file, if it carries over a fault of a GGUF source.
+    pub(super) fn defect(&self) -> Option<String> {
+        let Model { architecture, vocabulary, metadata, .. } = self.model;
+        metadata.as_ref()?;
+        let mut errors = architecture.as_ref().err().into_iter().chain(vocabulary.as_ref().err());
+        let error = errors.find(|error| {
+            matches!(
+                error.id(),
+                Code::Inconsistent | Code::InvalidMetadata | Code::InvalidTokenizer
+            )
+        });
+        error.map(|error| format!("the source is faulty: {error}")).or_else(|| {
+            Some(format!(
+                "the source's layer for drafts (MTP) lacks `{}`",
+                self.missing_in_drafts()?
+            ))
+        })
+    }
+
+    /// tritpack does not run these layers, but engines want their tensors.
+    fn missing_in_drafts(&self) -> Option<String> {
+        // The projections of attention are not among these, since they may be fused.
+        #[rustfmt::skip]
+        const WANTED: [&str; 11] = [
+            "attn_norm", "attn_q_norm", "attn_k_norm", "attn_output", "post_attention_norm",
+            "ffn_gate", "ffn_up", "ffn_down", "nextn.eh_proj", "nextn.enorm", "nextn.hnorm",
+        ];
+        let architecture = self.model.architecture.as_ref().ok()?;
+        let drafts = (architecture.layers.len()..).take(architecture.draft_layers);
+        let mut names = drafts.flat_map(|at| WANTED.map(|part| format!("blk.{at}.{part}.weight")));
+        names.find(|name| self.model.tensor(name).is_none())
     }
 
     /// The name of the graph. An engine picks its own by this, so what it can do goes by it too.
@@ -115,6 +148,11 @@ impl<'a> File<'a> {
 
     pub(super) fn has_draft_layers(&self) -> bool {
         self.is(|model| model.draft_layers > 0)
+    }
+
+    /// Those that tritpack reads have llama.cpp's names by now.
+    pub(super) fn has_ollamas_delta_nets(&self) -> bool {
+        self.model.tensors.iter().any(crate::keys::architecture::is_ollamas_bias)
     }
 
     /// Whether no one interval says which layers have attention, and which a delta-net.

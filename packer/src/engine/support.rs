@@ -109,7 +109,7 @@ impl File<'_> {
     /// What `target` does with the file.
     pub(crate) fn support(&self, target: EngineBuild) -> EngineSupport {
         let engine = target.engine;
-        let reason = self.rows().find_map(|row| row.objection(target));
+        let reason = self.rows().find_map(|row| row.objection(target)).or_else(|| self.defect());
         let mut support = EngineSupport {
             engine,
             runs: reason.is_none(),
@@ -142,7 +142,9 @@ impl File<'_> {
             Cell::Before(end) => Some(end),
             _ => None,
         });
-        ends.min().filter(|_| self.lacking(most_lenient(engine)).next().is_none())
+        let runs =
+            || self.lacking(most_lenient(engine)).next().is_none() && self.defect().is_none();
+        ends.min().filter(|_| runs())
     }
 
     /// The back end called `name`, if it has every kernel. The file loads from the build `loads` on.

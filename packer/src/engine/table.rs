@@ -95,6 +95,7 @@ pub(super) static TABLE: &[Row] = &[
     row("a norm before each projection", Holds(|file| file.has_input_norms()), [No, No, Unknown, No]),
     row("delta-nets at uneven intervals", Holds(|file| file.has_uneven_layers()), [Since(9488), No, Unknown, No]),
     row("layers for drafts (MTP)", Holds(|file| file.has_draft_layers()), [Since(9180), Yes, Unknown, Unknown]),
+    row("delta-nets in a form of ollama's that tritpack does not read", Holds(|file| file.has_ollamas_delta_nets()), [No, No, Unknown, Yes]),
     row("a sliding window outside `maple`", Holds(window_outside_maple), [Wrong, Wrong, Unknown, Wrong]),
     row("a head apart from the embedding in `bitnet`", Holds(bitnet_with_head), [No, No, Unknown, No]),
     row("heads that do not add up to the width in BitNet or `qwen2`", Holds(odd_heads), [No, No, Unknown, No]),

@@ -41,8 +41,8 @@ impl Gguf {
 
     fn build(&self, rule: Option<Rule>) -> Result<Model> {
         let (mut tensors, origin) = self.tensors(rule)?;
-        let metadata = &self.metadata;
         let mut warnings = self.warnings.clone();
+        let metadata = &architecture::standardize(&self.metadata, &mut tensors, &mut warnings);
         let (architecture, vocabulary) = if self.is_weights_only() {
             (Err(Error::weights_only()), Err(Error::weights_only()))
         } else {
