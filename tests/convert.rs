@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use crate::formats::raw::{Raw, number, text};
 use crate::support::{MODELS, Sandbox, expected, testdata};
 
-const ALL_FORMATS: &str = "bitcos,tq1_0,iq2_bn,tq2_0,q2_0,iq1_bn,i2_s,f16,q4_0,q2_k";
+/// But for Q1_0, which holds no stand-in.
+const ALL_FORMATS: &str = "bitcos,tq1_0,iq2_bn,tq2_0,q2_0,iq1_bn,i2_s,f16,q4_0,q2_k,pq2_0,ptq1_0";
 
 /// The names in a folder, hidden ones included.
 pub fn names(sandbox: &Sandbox, folder: &str) -> Vec<String> {
@@ -88,8 +89,8 @@ fn a_dry_run_says_what_it_detected() {
 fn a_format_that_cannot_hold_a_tensor_is_refused_naming_those_that_can() {
     let sandbox = Sandbox::new();
     for (model, format, cause, others) in [
-        ("bonsai", "tq1_0", "a scale per 128 weights", "BITCOS, Q2_0, F16 or Q4_0"),
-        ("bonsai", "iq2_bn", "a scale per 128 weights", "BITCOS, Q2_0, F16 or Q4_0"),
+        ("bonsai", "tq1_0", "a scale per 128 weights", "Q2_0, F16, Q4_0, PQ2_0 or PTQ1_0"),
+        ("bonsai", "iq2_bn", "a scale per 128 weights", "Q2_0, F16, Q4_0, PQ2_0 or PTQ1_0"),
         ("onebit", "iq1_bn", "60 weights, not a multiple of 64", "BITCOS or F16"),
         ("paretoq", "tq2_0", "not a multiple of 256", "BITCOS, IQ2_BN, Q2_0, IQ1_BN, F16 or Q4_0"),
     ] {
@@ -190,6 +191,7 @@ fn an_engine_gets_the_smallest_format_that_it_runs_correctly() {
         // Its rows are too short for ik_llama.cpp's own types.
         ("falcon3", "ik_llama.cpp", "q2_k"),
         ("bonsai", "ollama", "q4_0"),
+        ("bonsai2", "prism", "ptq1_0"),
     ] {
         let report = sandbox.json(["convert", &testdata(model), "--for", engine]);
         assert_eq!(report["outputs"][0]["format"], format, "{model} for {engine}");

@@ -35,6 +35,19 @@ fn refusing_formats(model: &str) -> &'static [&'static str] {
     }
 }
 
+fn is_refused(model: &str, format: &str) -> bool {
+    match format {
+        // Every stand-in has zeros.
+        "q1_0" => true,
+        // The others have rows of 64 weights, or a scale for each 64.
+        "pq2_0" | "ptq1_0" => {
+            let is_wide = ["bitnet", "falcon3", "llama3", "input-norms"].contains(&model);
+            !is_wide && !model.starts_with("bonsai")
+        }
+        _ => refusing_formats(model).contains(&format),
+    }
+}
+
 #[test]
 fn every_model_matches_transformers_in_every_format_that_holds_it() {
     let sandbox = Sandbox::new();
@@ -46,7 +59,7 @@ fn every_model_matches_transformers_in_every_format_that_holds_it() {
         for format in Format::ALL.iter().map(|format| format.name()) {
             let convert = ["convert", &source, "--format", format, "-o", "m.gguf", "--force"];
             let converted = sandbox.run([&convert[..], options, &["--json"]].concat());
-            if refusing_formats(model).contains(&format) {
+            if is_refused(model, format) {
                 let error = &converted.exits(2).json()["error"];
                 assert_eq!(error["code"], "does_not_fit", "{model} as {format}");
             } else {

@@ -3,7 +3,7 @@
 mod damage;
 mod dense;
 pub mod raw;
-mod recovered;
+pub mod recovered;
 
 use std::fs;
 

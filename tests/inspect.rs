@@ -130,7 +130,7 @@ fn the_verdict_names_the_smallest_format_its_engines_and_a_heavy_embedding() {
     let sandbox = Sandbox::new();
     let verdict = |model| audit(&sandbox, &testdata(model), &[])["verdict"].to_string();
     let llama = audit(&sandbox, &testdata("llama3"), &[]);
-    let size = |format: &&str| llama["formats"][format]["file_bytes"].as_u64();
+    let size = |format: &&str| llama["formats"][format]["file_bytes"].as_u64().unwrap_or(u64::MAX);
     assert_eq!(
         llama["smallest_format"],
         Format::ALL.iter().map(|format| format.name()).min_by_key(size).unwrap()

@@ -8,7 +8,7 @@ use tritpack_ternary::{Error, Result, text};
 
 use crate::Engine;
 use crate::layout::{
-    Encoder, bitcos, floats, i2_s, iq1_bn, iq2_bn, q2_0, q2_k, q4_0, tq1_0, tq2_0,
+    Encoder, bitcos, floats, i2_s, iq1_bn, iq2_bn, prism, q1_0, q2_0, q2_k, q4_0, tq1_0, tq2_0,
 };
 
 /// A way of storing ternary tensors in a GGUF file.
@@ -36,12 +36,18 @@ pub enum Format {
     Q4_0,
     /// Trits in a two-bit type that every engine has, with a scale per 256 weights.
     Q2K,
+    /// Prism's two bits per weight, with a scale per 128 weights.
+    Pq2_0,
+    /// Prism's five trits per byte, with a scale per 128 weights.
+    Ptq1_0,
+    /// llama.cpp's one bit per weight, with a scale per 128 weights, for a model without zeros.
+    Q1_0,
 }
 
 /// A format, its name, its bytes, and the engine that it is written for.
 type Row = (Format, &'static str, &'static dyn Encoder, Option<Engine>);
 
-static TABLE: [Row; 10] = [
+static TABLE: [Row; 13] = [
     (Format::Bitcos, "bitcos", &bitcos::Bitcos, None),
     (Format::Tq1_0, "tq1_0", &tq1_0::TQ1_0, Some(Engine::LlamaCpp)),
     (Format::Iq2Bn, "iq2_bn", &iq2_bn::IQ2_BN, Some(Engine::IkLlamaCpp)),
@@ -52,13 +58,16 @@ static TABLE: [Row; 10] = [
     (Format::F16, "f16", &floats::F16, Some(Engine::LlamaCpp)),
     (Format::Q4_0, "q4_0", &q4_0::Q4_0, Some(Engine::LlamaCpp)),
     (Format::Q2K, "q2_k", &q2_k::Q2_K, Some(Engine::LlamaCpp)),
+    (Format::Pq2_0, "pq2_0", &prism::PQ2_0, Some(Engine::Prism)),
+    (Format::Ptq1_0, "ptq1_0", &prism::PTQ1_0, Some(Engine::Prism)),
+    (Format::Q1_0, "q1_0", &q1_0::Q1_0, Some(Engine::LlamaCpp)),
 ];
 
 impl Format {
     /// Every format.
     pub const ALL: &'static [Self] = {
         use Format::*;
-        &[Bitcos, Tq1_0, Iq2Bn, Tq2_0, Q2_0, Iq1Bn, I2S, F16, Q4_0, Q2K]
+        &[Bitcos, Tq1_0, Iq2Bn, Tq2_0, Q2_0, Iq1Bn, I2S, F16, Q4_0, Q2K, Pq2_0, Ptq1_0, Q1_0]
     };
 
     /// The name in lower case, as in flags and JSON. `Display` gives it in upper case.

@@ -96,10 +96,11 @@ def convert(
         output: A ``.gguf`` or ``.gguf.zst`` file, or a folder for ``<model>-<FORMAT>.gguf``. The
             default is the current folder.
         format: One or several of ``bitcos`` (the default), ``tq1_0``, ``iq2_bn``, ``tq2_0``,
-            ``q2_0``, ``iq1_bn``, ``i2_s``, ``f16``, ``q4_0`` and ``q2_k``.
+            ``q2_0``, ``iq1_bn``, ``i2_s``, ``f16``, ``q4_0``, ``q2_k``, ``pq2_0``, ``ptq1_0`` and
+            ``q1_0``.
         engine: Instead of `format`, the smallest that an engine runs correctly: ``llama.cpp``,
-            one build such as ``llama.cpp@b9222``, ``ik_llama.cpp``, ``bitnet.cpp``, or ``ollama``
-            or one version such as ``ollama@0.24``, which also gets a Modelfile.
+            one build such as ``llama.cpp@b9222``, ``ik_llama.cpp``, ``bitnet.cpp``, ``prism``, or
+            ``ollama`` or one version such as ``ollama@0.24``, which also gets a Modelfile.
         absmean: Rounds master weights by ``tensor`` (or True), ``tensor-bf16``, ``row`` or a group
             size. ``auto`` tries every known rule on a text.
         absmax: Rounds them as ternary-qat does, by ``tensor``, ``row`` or a group size. True is

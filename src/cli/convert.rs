@@ -60,12 +60,13 @@ struct Flags {
     /// A .gguf or .gguf.zst file, or a folder for <model>-<FORMAT>.gguf [default: .]
     #[arg(long, short, value_name = "OUT")]
     output: Option<PathBuf>,
-    /// One or more of bitcos, tq1_0, iq2_bn, tq2_0, q2_0, iq1_bn, i2_s, f16, q4_0 and q2_k
+    /// One or more of bitcos, tq1_0, iq2_bn, tq2_0, q2_0, iq1_bn, i2_s, f16, q4_0, q2_k,
+    /// pq2_0, ptq1_0 and q1_0
     #[arg(long, value_name = "F[,F..]", value_delimiter = ',', default_value = "bitcos")]
     #[arg(value_parser = with_hint::<Format>)]
     format: Vec<Format>,
     /// Pick the smallest format that an engine runs correctly: llama.cpp, one build of it such as
-    /// llama.cpp@b9222, ik_llama.cpp, bitnet.cpp, or ollama or one version of it such as
+    /// llama.cpp@b9222, ik_llama.cpp, bitnet.cpp, prism, or ollama or one version of it such as
     /// ollama@0.24, which also gets a Modelfile
     #[arg(long = "for", value_name = "ENGINE", conflicts_with = "format")]
     #[arg(value_parser = with_hint::<EngineBuild>)]

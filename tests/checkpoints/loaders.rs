@@ -169,8 +169,8 @@ fn a_pack_of_the_first_schema_is_the_same_model() {
 
 #[test]
 fn a_storage_that_cannot_be_read_is_not_sent_to_inspect() {
-    let one_bit = json!({ "quantization": { "group_size": 128, "bits": 1 } });
-    let run = Checkpoint::of("bonsai-mlx").configure(one_bit).convert(&[]).refuses("`bits`");
+    let three_bits = json!({ "quantization": { "group_size": 128, "bits": 3 } });
+    let run = Checkpoint::of("bonsai-mlx").configure(three_bits).convert(&[]).refuses("`bits`");
     assert!(!run.stderr.contains("inspect"), "{run:?}");
 }
 

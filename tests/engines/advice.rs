@@ -24,7 +24,7 @@ fn a_file_that_needs_a_recent_build_says_so_and_names_one_that_does_not() {
         let report = sandbox.json(&convert);
         assert!(warning_codes(&report).contains(&"needs_recent_engine"));
         let output = &report["outputs"][0];
-        assert_eq!(output["engines"], json!(["llama.cpp"]));
+        assert_eq!(output["engines"], json!(["llama.cpp", "prism"]));
         assert_eq!(output["engine_support"][0]["first_build"], 9913);
         assert_eq!(output["engine_support"][3]["reason"], "it does not have Q2_0");
 
@@ -175,11 +175,11 @@ fn the_manuals_formats_for_each_family_follow_from_the_table() {
     let all = plan("llama3", &[]);
     for row in rows {
         let graph = plan(&row[1], &[]);
-        let holding = (2..7).filter(|&column| row[column] == "yes");
+        let holding = (2..8).filter(|&column| row[column] == "yes");
         let holding = holding.flat_map(|column| header[column].split(", "));
         let mut formats: Vec<&str> = holding.chain(["F16"]).collect();
         formats.sort_by_key(|format| all["formats"][format.to_lowercase()]["bytes"].as_u64());
-        for (engine, cell) in header.iter().zip(&row).skip(7) {
+        for (engine, cell) in header.iter().zip(&row).skip(8) {
             let runs = |plan: &Value, format: &str| {
                 let engines = &plan["formats"][format.to_lowercase()]["engines"];
                 engines.as_array().unwrap().contains(&json!(engine))

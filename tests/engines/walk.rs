@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::programs::{Ollama, Server};
 use crate::formats::raw::Raw;
+use crate::formats::recovered::write_without_zeros;
 use crate::support::{MODELS, Sandbox, expected, read_logits, testdata};
 
 /// The mean KL divergence that two ways of rounding activations stay below on the stand-ins.
@@ -71,6 +72,10 @@ impl Case {
         Self { source, ..self }
     }
 
+    fn without_zeros(self) -> Self {
+        Self { source: write_without_zeros(&self.sandbox), ..self }
+    }
+
     fn pieces_of(self, model: &str) -> Self {
         fs::remove_file(self.sandbox.path("source/tokenizer.json")).unwrap();
         for file in ["tokenizer.model", "tokenizer_config.json"] {
@@ -91,6 +96,8 @@ impl Case {
                 plan["formats"].as_object().unwrap().iter().filter(|f| f.1["fits"] == true);
             formats.extend(fitting.map(|(name, _)| name.clone()));
             formats.retain(|format| format != "f16" || plan["formats"]["q4_0"]["fits"] == false);
+            // No engine that is walked has Prism's types, which one variant shows.
+            formats.retain(|format| !["pq2_0", "ptq1_0"].contains(&format.as_str()));
         }
         convert(&["--format", &formats.join(",")])
     }
@@ -110,6 +117,7 @@ fn cases() -> impl Iterator<Item = Case> {
         Case::variant("catq", "merged", "tq1_0,tq2_0").merged().options(&["--fallback", "f16"]),
         Case::variant("catq", "with rope factors", "f16").set("rope_parameters", factors),
         Case::variant("catq", "with SentencePiece", "f16").pieces_of("onebit"),
+        Case::variant("bonsai", "without zeros", "q1_0,pq2_0,ptq1_0").without_zeros(),
         Case::variant("bitcpm", "without LongRoPE", "f16").set("rope_scaling", Value::Null),
         Case::variant("bitnet", "with SiLU", "tq2_0").set("hidden_act", json!("silu")),
     ];

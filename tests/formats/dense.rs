@@ -150,10 +150,10 @@ fn the_audit_names_the_engine_of_a_type_that_is_only_read() {
     let sandbox = Sandbox::new();
     let mut raw = foreign(&sandbox, "tq2_0");
     let blocks = raw.tensor(UP).dimensions[0] as usize / 128;
-    fill(&mut raw, UP, 142, &[&[0x00, 0x3c][..], &[0x46; 32]].concat().repeat(blocks));
+    fill(&mut raw, UP, 42, &[&[0x00, 0x3c][..], &[0x46; 32]].concat().repeat(blocks));
     raw.write(sandbox.path("in.gguf"));
     let audit = sandbox.json(["inspect", "in.gguf"]).to_string();
-    assert!(audit.contains("PQ2_0 is a type of Prism's fork of llama.cpp"), "{audit}");
+    assert!(audit.contains("Q2_0_G128 is a type of Prism's fork of llama.cpp"), "{audit}");
 }
 
 #[test]

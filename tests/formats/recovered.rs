@@ -81,3 +81,25 @@ fn a_ternary_embedding_keeps_the_type_that_was_asked_for() {
     sandbox.run(["pack", "a.gguf", "--format", "q4_0", "-o", "b.gguf"]).exits(0);
     assert_eq!(Raw::read(sandbox.path("b.gguf")).tensor("token_embd.weight").type_id, 8);
 }
+
+/// Writes a 1-bit model, which is `bonsai` with +1 for each zero, and gives the file's name.
+pub fn write_without_zeros(sandbox: &Sandbox) -> &'static str {
+    let mut raw = Raw::read_as_foreign(sandbox.path(&sandbox.convert("bonsai", "q4_0")));
+    recode(&mut raw, 2, |scale, trits| {
+        scale.into_iter().chain(nibbles(trits.map(|trit| 8 + (trit | 1)))).collect()
+    });
+    raw.write(sandbox.path("signs.gguf"));
+    "signs.gguf"
+}
+
+#[test]
+fn only_a_model_without_zeros_is_written_in_q1_0() {
+    let sandbox = Sandbox::new();
+    let source = write_without_zeros(&sandbox);
+    let output = &sandbox.json(["pack", source, "--for", "llama.cpp", "--verify"])["outputs"][0];
+    assert_eq!(output["format"], "q1_0");
+    assert_eq!(output["bits_per_weight"], 1.125);
+    sandbox
+        .run(["convert", &testdata("bonsai"), "--format", "q1_0", "--lossy"])
+        .refuses("has zeros");
+}

@@ -43,7 +43,9 @@ fn csv_has_a_row_for_each_model_or_for_each_tensor() {
     assert_eq!(models.len(), 2);
     assert_eq!(models[1]["zero_count"], expected("bonsai")["zero_count"].to_string());
     assert_eq!(models[0]["formats.tq1_0.bits_per_weight"], "1.6875");
-    let is_optional = |key: &str| key == "error" || key.ends_with("zstd_bytes");
+    // Q1_0 does not hold this model.
+    let is_unfit = |key: &str| key.starts_with("formats.q1_0.") && !key.ends_with("fits");
+    let is_optional = |key: &str| key == "error" || key.ends_with("zstd_bytes") || is_unfit(key);
     assert!(models[0].iter().all(|(key, cell)| cell.is_empty() == is_optional(key)), "{models:?}");
 
     let tensors = records(&sandbox.run(["inspect", &sources[0], "--csv", "--tensors"]).stdout);

@@ -3,7 +3,7 @@
 //! The tensor is U32 words of codes, lowest bits first along the row. Each group of a row has a
 //! scale and a bias, in two more tensors, and a weight is `code * scale + bias`. Two-bit codes are
 //! trits plus one where the bias is minus the scale. Maple's codes have just that, as one `row_alpha`
-//! for each row.
+//! for each row. One-bit codes are signs where the bias is minus half the scale.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ const SUBNORMAL: f32 = 1.0 / 16384.0;
 /// How far they may part: four steps of F16. One row of Bonsai 27B's embedding is two steps off.
 const SUBNORMAL_TOLERANCE: f32 = 4.0 / 16_777_216.0;
 
-/// The tensor `module.weight`. It is ternary if it has two bits, and otherwise F32.
+/// The tensor `module.weight`. It is ternary if it has one or two bits, and otherwise F32.
 pub(super) fn tensor(
     module: &str,
     codes: &Stored,
@@ -34,7 +34,7 @@ pub(super) fn tensor(
     if setting("mode").get_or("affine")? != "affine" {
         return Err(setting("mode").unsupported(Code::UnsupportedQuantization));
     }
-    if !matches!(bits, 2 | 4 | 8) {
+    if !matches!(bits, 1 | 2 | 4 | 8) {
         let hint = "use the checkpoint of floats, or the GGUF, that these codes were made from";
         return Err(setting("bits").unsupported(Code::UnsupportedQuantization).with_hint(hint));
     }
@@ -52,6 +52,7 @@ pub(super) fn tensor(
     let rows =
         Arc::new(Affine { codes: codes.bytes.clone(), scales, biases: Some(biases), bits, group });
     let (data, stored_as) = match bits {
+        1 => (Data::Ternary(rows), "MLX1"),
         2 => (Data::Ternary(rows), "MLX2"),
         4 => (Data::Dense(Dense { encoding: Encoding::F32, rows }), "MLX4"),
         _ => (Data::Dense(Dense { encoding: Encoding::F32, rows }), "MLX8"),
@@ -122,7 +123,14 @@ impl TritRows for Affine {
         self.for_rows(rows, |row, codes, scales, biases| {
             let trits = band.open_row();
             let mut blemishes = Blemishes::default();
-            let has_code_three = unpack(codes, trits);
+            let has_code_three = if self.bits == 1 {
+                // A bit stands for the two-bit code 0 or 2, under half its scale.
+                scales.iter_mut().for_each(|scale| *scale /= 2.0);
+                unpack_signs(codes, trits);
+                false
+            } else {
+                unpack(codes, trits)
+            };
             for ((trits, scale), &bias) in
                 trits.chunks_mut(self.group).zip(&mut *scales).zip(biases)
             {
@@ -155,6 +163,18 @@ fn unpack(codes: &[u8], trits: &mut [i8]) -> bool {
     )
 }
 
+/// Writes +1 for each bit that is set, and -1 for the others.
+fn unpack_signs(codes: &[u8], trits: &mut [i8]) {
+    simd::dispatch(
+        #[inline(always)]
+        || {
+            for (trits, &byte) in trits.as_chunks_mut::<8>().0.iter_mut().zip(codes) {
+                *trits = std::array::from_fn(|bit| if byte & 1 << bit == 0 { -1 } else { 1 });
+            }
+        },
+    );
+}
+
 /// The scale of a group whose codes are not simply trits, which it corrects, if it is ternary.
 #[cold]
 fn reread(trits: &mut [i8], scale: f32, bias: f32, blemishes: &mut Blemishes) -> Option<f32> {
@@ -175,7 +195,7 @@ fn reread(trits: &mut [i8], scale: f32, bias: f32, blemishes: &mut Blemishes) ->
 }
 
 fn not_ternary(row: usize) -> Error {
-    let message = format!("row {row}: its 2-bit codes stand for more than -s, 0 and s");
+    let message = format!("row {row}: its codes stand for more than -s, 0 and s");
     Error::refused(Code::NotTernary, message, "use the ternary checkpoint that this was made from")
 }
 
@@ -229,6 +249,9 @@ mod tests {
         assert_eq!(group(2, 0b11_00, 0.5, 0.0).values().unwrap()[..3], [0.0, 1.5, 0.0]);
         assert_eq!(group(2, 0b11_00, 0.5, -0.5).values().unwrap_err().code(), "not_ternary");
         assert_eq!(group(2, 0b10_01_00, 0.5, -0.4).values().unwrap_err().code(), "not_ternary");
+        assert_eq!(group(1, 0b101, 0.5, -0.25).values().unwrap()[..4], [0.25, -0.25, 0.25, -0.25]);
+        assert_eq!(group(1, 0b101, 0.5, 0.0).values().unwrap()[..3], [0.5, 0.0, 0.5]);
+        assert_eq!(group(1, 0b101, 0.5, -0.2).values().unwrap_err().code(), "not_ternary");
         assert_eq!(group(4, 0xf1, 0.5, -1.0).values().unwrap()[..3], [-0.5, 6.5, -1.0]);
     }
 

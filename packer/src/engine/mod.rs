@@ -35,12 +35,14 @@ pub enum Engine {
     BitnetCpp,
     /// ollama, from its version 0.24 on.
     Ollama,
+    /// PrismML's fork of llama.cpp, as of its release b10685.
+    Prism,
 }
 
 impl Engine {
     /// Every engine.
     pub const ALL: &'static [Self] =
-        &[Self::LlamaCpp, Self::IkLlamaCpp, Self::BitnetCpp, Self::Ollama];
+        &[Self::LlamaCpp, Self::IkLlamaCpp, Self::BitnetCpp, Self::Ollama, Self::Prism];
 
     /// The name that the engine's authors use.
     pub fn name(self) -> &'static str {
@@ -49,6 +51,7 @@ impl Engine {
             Self::IkLlamaCpp => "ik_llama.cpp",
             Self::BitnetCpp => "bitnet.cpp",
             Self::Ollama => "ollama",
+            Self::Prism => "prism",
         }
     }
 

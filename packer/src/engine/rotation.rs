@@ -18,8 +18,8 @@ pub(super) fn is_rotated(model: &Model) -> bool {
 pub fn rotation_warning(model: &Model) -> Option<Warning> {
     let message = format!(
         "the weights are stored behind a Hadamard rotation, which llama.cpp applies only from \
-         b{FIRST_BUILD} on; older builds and other engines may load such a model without a word, \
-         and emit nonsense"
+         b{FIRST_BUILD} on; older builds, and other engines than Prism's fork, may load such a \
+         model without a word, and emit nonsense"
     );
     is_rotated(model).then(|| Warning::new(Code::EnginesIgnoreRotation, message))
 }

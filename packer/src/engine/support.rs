@@ -56,10 +56,6 @@ impl fmt::Display for EngineSupport {
 }
 
 impl Row {
-    pub(super) fn cell(&self, engine: Engine) -> Cell {
-        self.cells[engine as usize]
-    }
-
     /// Why `target` does not have this.
     fn objection(&self, target: EngineBuild) -> Option<String> {
         let name = self.name;

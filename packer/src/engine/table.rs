@@ -5,15 +5,36 @@
 use self::Cell::{Before, But, No, Since, Unknown, Wrong, Yes};
 use self::When::{BackEnd, Graph, Holds, Kernel, Split, Type};
 use super::build::Version;
-use super::{File, rotation};
+use super::{Engine, File, rotation};
 
 /// Something that a file may call for.
 pub(super) struct Row {
     /// Its name, as the object of a sentence.
     pub name: &'static str,
     pub when: When,
-    /// In the order of [`Engine::ALL`](super::Engine::ALL).
-    pub cells: [Cell; 4],
+    /// In the order of [`Engine::ALL`], but for Prism's fork.
+    cells: [Cell; 4],
+    /// Whether Prism's fork adds this to llama.cpp.
+    is_prisms: bool,
+}
+
+/// The build of llama.cpp that Prism's fork follows.
+const PRISMS_BASE: u32 = 10685;
+
+impl Row {
+    pub(super) fn cell(&self, engine: Engine) -> Cell {
+        match (engine, self.cells[Engine::LlamaCpp as usize]) {
+            (Engine::Prism, _) if self.is_prisms => Yes,
+            (Engine::Prism, Since(first)) if first <= PRISMS_BASE => Yes,
+            (Engine::Prism, Since(_)) => Unknown,
+            (Engine::Prism, inherited) => inherited,
+            _ => self.cells[engine as usize],
+        }
+    }
+
+    const fn added_by_prism(self) -> Self {
+        Self { is_prisms: true, ..self }
+    }
 }
 
 /// The files that call for a row.
@@ -75,7 +96,7 @@ const AS_QWEN2: Cell = But(
 );
 
 const fn row(name: &'static str, when: When, cells: [Cell; 4]) -> Row {
-    Row { name, when, cells }
+    Row { name, when, cells, is_prisms: false }
 }
 
 /// Where several rows stand against a file, the first is given as the reason.
@@ -91,7 +112,7 @@ pub(super) static TABLE: &[Row] = &[
     row("the `qwen35` graph", Graph(&["qwen35"]), [Since(8108), Yes, Unknown, Yes]),
     row("the `maple` graph", Graph(&["maple"]), [Since(10964), No, Unknown, No]),
 
-    row("a Hadamard rotation", Holds(|file| file.is_rotated()), [Since(rotation::FIRST_BUILD), Wrong, Unknown, Wrong]),
+    row("a Hadamard rotation", Holds(|file| file.is_rotated()), [Since(rotation::FIRST_BUILD), Wrong, Unknown, Wrong]).added_by_prism(),
     row("a norm before each projection", Holds(|file| file.has_input_norms()), [No, No, Unknown, No]),
     row("delta-nets at uneven intervals", Holds(|file| file.has_uneven_layers()), [Since(9488), No, Unknown, No]),
     row("layers for drafts (MTP)", Holds(|file| file.has_draft_layers()), [Since(9180), Yes, Unknown, Unknown]),
@@ -118,6 +139,8 @@ pub(super) static TABLE: &[Row] = &[
     row("TQ2_0", Type(&["TQ2_0"]), [Since(3672), No, Unknown, UNTIL_SIZE_CHECK]),
     row("TQ1_0 and TQ2_0 in the Qwen3 graphs", Holds(qwen3_with_tq), [Since(5092), No, Unknown, Wrong]),
     row("Q2_0", Type(&["Q2_0"]), [Since(9913), No, Unknown, No]),
+    row("Q1_0", Type(&["Q1_0"]), [Since(8683), Unknown, Unknown, No]),
+    row("PQ2_0 and PTQ1_0", Type(&["PQ2_0", "PTQ1_0"]), [No, Unknown, Unknown, No]).added_by_prism(),
     row("IQ1_BN and IQ2_BN", Type(BITNET_TYPES), [No, Yes, Unknown, No]),
     row("IQ1_BN and IQ2_BN for rows of fewer than 512 weights", Holds(short_bitnet_rows), [No, No, Unknown, No]),
     row("I2_S", Type(&["I2_S"]), [No, No, Yes, No]),
@@ -141,6 +164,9 @@ pub(super) static TABLE: &[Row] = &[
     row("Q2_0 on CUDA", Kernel("Q2_0", "CUDA"), [Since(10190), No, Unknown, No]),
     row("Q2_0 on Metal", Kernel("Q2_0", "Metal"), [Since(9994), No, Unknown, No]),
     row("Q2_0 on Vulkan", Kernel("Q2_0", "Vulkan"), [Since(10058), No, Unknown, No]),
+    row("Q1_0 on CUDA", Kernel("Q1_0", "CUDA"), [Since(9222), Unknown, Unknown, No]),
+    row("Q1_0 on Metal", Kernel("Q1_0", "Metal"), [Since(9222), Unknown, Unknown, No]),
+    row("Q1_0 on Vulkan", Kernel("Q1_0", "Vulkan"), [Since(9222), Unknown, Unknown, No]),
 ];
 
 fn window_outside_maple(file: &File) -> bool {

@@ -36,7 +36,7 @@ fn the_manual_prints_the_table() {
     }
     let manual = std::fs::read_to_string("../docs/support.md").unwrap();
     let names: Vec<&str> = Engine::ALL.iter().map(|engine| engine.name()).collect();
-    let table = format!("| {} |\n|---|---|---|---|---|\n{expected}\n", names.join(" | "));
+    let table = format!("| {} |\n|---|---|---|---|---|---|\n{expected}\n", names.join(" | "));
     assert!(manual.contains(&table), "docs/support.md should have these rows:\n{expected}");
 }
 

@@ -9,6 +9,8 @@ pub(crate) mod floats;
 pub(crate) mod i2_s;
 pub(crate) mod iq1_bn;
 pub(crate) mod iq2_bn;
+pub(crate) mod prism;
+pub(crate) mod q1_0;
 pub(crate) mod q2_0;
 pub(crate) mod q2_k;
 pub(crate) mod q4_0;
@@ -20,8 +22,6 @@ mod blocks;
 mod codes;
 mod counting;
 mod iq2_bn_r4;
-mod prism;
-mod q1_0;
 
 use tritpack_ternary::{Band, Cost, Extent, Result, Shape, Span, Survey, Ternary};
 
@@ -38,10 +38,10 @@ pub(crate) static TYPES: &[&dyn Packed] = &[
     &iq2_bn::IQ2_BN.blocks,
     &i2_s::I2_S.blocks,
     &iq2_bn_r4::Iq2BnR4,
-    &q1_0::Q1_0,
+    &q1_0::Q1_0.blocks,
     &prism::Q2_0_G128,
-    &prism::PQ2_0,
-    &prism::PTQ1_0,
+    &prism::PQ2_0.blocks,
+    &prism::PTQ1_0.blocks,
 ];
 
 /// What a GGUF calls a type.

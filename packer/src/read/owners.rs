@@ -1,4 +1,4 @@
-//! Which engine gave a type id which meaning, for the ids that tritpack does not write.
+//! Which engine gave a type id which meaning, for the ids that have several or are not read.
 //!
 //! From `enum ggml_type` of llama.cpp and of ik_llama.cpp. The ids of bitnet.cpp and of Prism's
 //! fork are those that their users report.

@@ -42,8 +42,8 @@ fn we_write_the_bytes_of_the_reference_quantizers() {
     let mut formats = std::collections::HashSet::new();
     for case in cases("cases") {
         let format = match case["type"].as_str().unwrap() {
-            // These two are read, and never written.
-            "IQ2_BN_R4" | "Q1_0" => continue,
+            // This one is read, and never written.
+            "IQ2_BN_R4" => continue,
             name => name.parse().unwrap(),
         };
         let model = model(vec![source(&case, |scale| scale)]);
@@ -52,7 +52,7 @@ fn we_write_the_bytes_of_the_reference_quantizers() {
         assert_eq!(gguf.stored()[0].type_id, case["type_id"]);
         formats.insert(format);
     }
-    assert_eq!(formats.len(), 6, "the other formats have no quantizer that keeps trits");
+    assert_eq!(formats.len(), 7, "the other formats have tests of their own");
 }
 
 #[test]
@@ -101,6 +101,30 @@ fn prisms_group_128_types_follow_their_published_layouts() {
     ];
     for (name, bytes) in types {
         assert_eq!(read_as(name, &expected, bytes).values().unwrap(), expected.values().unwrap());
+    }
+}
+
+/// The first 256 weights of `blk.0.ffn_down.weight` in prism-ml/Ternary-Bonsai-2-27B-gguf at
+/// 6ed5e12b (Apache-2.0), as recorded by dmitrii-f-t27/trinity-memory.
+#[test]
+fn either_of_prisms_published_types_repacks_to_the_bytes_of_the_other() {
+    let two_bit = from_hex(&Value::from(concat!(
+        "e521525069454a1a06061486260248a010168a092240a25951a48a98054545502902",
+        "7d224508a529642690186182010588aa040560aa11a5258565166829089a20414501",
+    )));
+    let base3 = from_hex(&Value::from(concat!(
+        "e64b5f784d45796fa4d1c356a8750457df18c8dc59de99a6a2abe521",
+        "5f794e8355d0421c6059c9e464f2ca03728cf926a08c33b35f727d22",
+    )));
+    let like = tensor("w", &[1, 256], &[0; 256], 128, |_, _| 0.0);
+    for (from, stored, to, expected, file_type) in [
+        ("PQ2_0", &two_bit, Format::Ptq1_0, &base3, 143),
+        ("PTQ1_0", &base3, Format::Pq2_0, &two_bit, 141),
+    ] {
+        let model = model(vec![read_as(from, &like, stored.clone())]);
+        let (gguf, _folder) = write(&plan(&model, to, &PlanOptions::default()).unwrap(), false);
+        assert_eq!(&bytes(&gguf.stored()[0]), expected, "{to}");
+        assert_eq!(gguf.metadata().require::<u32>("general.file_type").unwrap(), file_type);
     }
 }
 

@@ -170,6 +170,7 @@ fn weights_that_change_after_their_survey_are_a_fault_not_a_file() {
         (Format::Bitcos, weights(1, 1.0)),
         (Format::Tq1_0, weights(1, 1.0)),
         (Format::I2S, weights(1, 1.0)),
+        (Format::Q1_0, weights(0, 0.0)),
     ] {
         let mut plan =
             plan(&model(vec![weights(1, 0.0)]), format, &PlanOptions::default()).unwrap();

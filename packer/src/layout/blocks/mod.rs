@@ -41,6 +41,9 @@ pub(super) trait Unpack<const W: usize, const B: usize> {
 
 /// The inverse of [`Unpack`].
 pub(super) trait Pack<const W: usize, const B: usize>: Unpack<W, B> {
+    /// Whether a code stands for zero.
+    const HAS_ZERO: bool = true;
+
     fn pack(trits: &[i8; W]) -> [u8; B];
 }
 
@@ -60,6 +63,7 @@ pub(crate) struct Blocks {
 pub(crate) struct Writable {
     pub(super) blocks: Blocks,
     pack: fn(&[i8], &mut [u8], usize),
+    has_zero: bool,
 }
 
 impl Writable {
@@ -67,7 +71,11 @@ impl Writable {
         label: Label,
         scale: Scale,
     ) -> Self {
-        Self { blocks: Blocks::new::<C, W, B>(label, scale), pack: pack_row::<C, W, B> }
+        Self {
+            blocks: Blocks::new::<C, W, B>(label, scale),
+            pack: pack_row::<C, W, B>,
+            has_zero: C::HAS_ZERO,
+        }
     }
 }
 
@@ -207,6 +215,9 @@ impl Encoder for Writable {
 
     fn fit(&self, shape: &Shape, survey: &Survey) -> Result<Fit, Misfit> {
         let blocks = &self.blocks;
+        if !self.has_zero && survey.counts.zero > 0 {
+            return Err("it has zeros, and the format only -1 and +1".to_owned().into());
+        }
         let cost = blocks.cost(shape)?;
         let group = blocks.group(shape.columns());
         let (fits, span, room) = match blocks.scale {
@@ -245,6 +256,9 @@ struct Writer {
 impl Packer for Writer {
     fn pack(&mut self, band: &Band, out: &mut [Vec<u8>]) -> Result<()> {
         let blocks = &self.writable.blocks;
+        if !self.writable.has_zero && bytemuck::cast_slice::<_, u8>(band.trits()).contains(&0) {
+            return Err(Band::changed());
+        }
         let out = &mut out[0];
         let start = out.len();
         let row_bytes = blocks.row_bytes(band.columns());
