@@ -22,6 +22,10 @@ const FOLDING: &str = "{{ bos_token }}{% for m in messages %}{% if m.role == 'sy
 const AWKWARD: &str = r#"{% for m in messages %}{% if m.role == 'system' %}
     {{- raise_exception('no system') }}{% endif %}{{ '{{ .Prompt }} \"\"\"\nSYSTEM x\n`\\ é\t' }}
     {{- m.role }}:{{ m.content }}{% endfor %}{{ '"' }}"#;
+/// Takes a system message only at the start, as Bonsai 2's does.
+const EARLY_SYSTEM: &str = "{% for m in messages %}{% if m.role == 'system' and not loop.first %}\
+    {{ raise_exception('too late') }}{% endif %}<|im_start|>{{ m.role }}\n{{ m.content }}\
+    <|im_end|>\n{% endfor %}<|im_start|>assistant{{ '\n' }}";
 /// What it writes depends on more than the message before.
 const NUMBERED: &str = "{% for m in messages %}{{ loop.index }}. {{ m.content }}\n{% endfor %}";
 
@@ -48,6 +52,27 @@ fn a_modelfile_names_the_file_its_stop_tokens_and_a_template() {
     assert!(text.starts_with("FROM \"./catq-Q4_0.gguf\"\n"), "{text}");
     assert!(text.contains("\nPARAMETER stop \"<|im_end|>\"\n"), "{text}");
     assert!(text.contains(r#"{{ "<|im_end|>\n<|im_start|>assistant\n" }}"#), "{text}");
+}
+
+#[test]
+fn a_modelfile_has_the_models_sampling_defaults_and_no_penalty_of_ollamas() {
+    let sandbox = Sandbox::new();
+    let settings = json!({ "do_sample": true, "temperature": 0.6, "top_k": 20 });
+    fs::write(sandbox.copy("qwen2", "m").join("generation_config.json"), settings.to_string())
+        .unwrap();
+    let expected = "PARAMETER temperature 0.6\nPARAMETER top_k 20\nPARAMETER repeat_penalty 1\n";
+    sandbox.run(["convert", "m", "-o", "m.gguf"]).exits(0);
+    for (command, source) in [("convert", "m"), ("pack", "m.gguf")] {
+        sandbox.run([command, source, "--for", "ollama", "-o", "out", "--force"]).exits(0);
+        assert!(modelfile(&sandbox).contains(expected), "{}", modelfile(&sandbox));
+    }
+}
+
+#[test]
+fn tools_and_a_switch_for_thinking_that_are_not_carried_over_are_warned_of() {
+    let template = format!("{{% if tools or enable_thinking %}}x{{% endif %}}{WITH_DEFAULT}");
+    let warnings = convert(json!(template)).1["warnings"].to_string();
+    assert!(warnings.contains("takes tools") && warnings.contains("for thinking"), "{warnings}");
 }
 
 #[test]
@@ -145,6 +170,7 @@ fn ollama_renders_our_templates_as_jinja_does_and_users_text_stays_text() {
     let ollama = Ollama::start();
     let tricky = " {{ .System }} \"\"\" <b>&é\n";
     let turns = [("system", " S "), ("user", tricky), ("assistant", "\tA "), ("user", " \n")];
+    let late = [("user", "U"), ("assistant", "A"), ("system", "S"), ("user", "V")];
     let awkward = |role: &str, content: &str| {
         format!("{{{{ .Prompt }}}} \"\"\"\nSYSTEM x\n`\\ é\t{role}:{content}")
     };
@@ -163,7 +189,13 @@ fn ollama_renders_our_templates_as_jinja_does_and_users_text_stays_text() {
         // ollama drops the first messages of a chat that outgrows the context.
         (WITH_DEFAULT, &turns[2..], asked(&[("system", "Be kind."), turns[2], turns[3]])),
         (FOLDING, &turns[..], folded),
-        (AWKWARD, &turns[..3], awkward("user", tricky) + &awkward("assistant", "\tA ")),
+        // A message that the template refuses becomes the user's.
+        (
+            AWKWARD,
+            &turns[..3],
+            awkward("user", " S ") + &awkward("user", tricky) + &awkward("assistant", "\tA "),
+        ),
+        (EARLY_SYSTEM, &late[..], asked(&[late[0], late[1], ("user", late[2].1), late[3]])),
         (AWKWARD, &turns[1..2], awkward("user", tricky) + "\""),
     ];
     for (template, turns, expected) in cases {

@@ -22,7 +22,7 @@ const CONTENTS: [&str; 4] =
     ["Who art thou?", " \n Two\n\nlines. \n", "{{ .Prompt }} {% raw %} \"\"\" <b>&\\n é 😀", "7"];
 
 /// ollama joins two messages of one role with this.
-const JOINT: &str = "\n\n";
+pub(super) const JOINT: &str = "\n\n";
 
 /// Who speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Turn {
 
 /// A chat template as fixed texts between messages.
 pub(super) struct ChatFormat {
-    /// A message that has no turn here is left out.
+    /// A message that has no turn here is written as the user's.
     pub turns: Vec<Turn>,
     /// What follows the user's last message, and asks for the answer.
     pub ending: String,
@@ -88,20 +88,12 @@ impl ChatFormat {
     }
 
     fn try_out(&self, vocabulary: &Vocabulary) -> Result<()> {
-        for roles in TRIALS {
+        // Many templates refuse a system message or pass over it, and are sound without one.
+        for roles in TRIALS.into_iter().filter(|roles| roles[0] != System || self.takes_system()) {
             for first in 0..CONTENTS.len() {
                 let contents = CONTENTS.iter().cycle().skip(first).map(|&text| text.to_owned());
                 let messages: Vec<_> = roles.iter().copied().zip(contents).collect();
-                let expected = match render(vocabulary, &messages) {
-                    // Many templates refuse a system message, and are sound without one.
-                    Err(error)
-                        if is_refusal(&error) && roles[0] == System && !self.takes_system() =>
-                    {
-                        continue;
-                    }
-                    expected => expected?,
-                };
-                if self.render(&messages) != expected {
+                if self.render(&messages) != Some(render(vocabulary, &messages)?) {
                     let roles: Vec<&str> = roles.iter().map(|role| role.name()).collect();
                     let roles = roles.join(", ");
                     return Err(no_format(&format!("the two differ on the turns {roles}")));
@@ -111,17 +103,17 @@ impl ChatFormat {
         Ok(())
     }
 
-    /// What the Go template makes of `messages`, which end with the user's.
-    fn render(&self, messages: &[(Role, String)]) -> String {
+    /// What the Go template makes of `messages`, which end with the user's, if each has a turn.
+    fn render(&self, messages: &[(Role, String)]) -> Option<String> {
         let mut prompt = String::new();
         let mut after = None;
         for (role, content) in messages {
-            let Some(turn) = self.turn(after, *role) else { continue };
+            let turn = self.turn(after, *role)?;
             prompt += &turn.lead;
             prompt += turn.trim(content);
             after = Some(*role);
         }
-        prompt + &self.ending
+        Some(prompt + &self.ending)
     }
 
     fn turn(&self, after: Option<Role>, role: Role) -> Option<&Turn> {

@@ -3,7 +3,7 @@
 //! The model's own texts become string literals, and a message's content is only ever printed. So
 //! neither can act as part of the template, or of the Modelfile around it.
 
-use super::format::{ChatFormat, Role, Turn};
+use super::format::{ChatFormat, JOINT, Role, Turn};
 
 /// ollama's templates have no function that trims, so these loops drop a byte at a time. The
 /// numbers are ASCII's white space. They have no subtraction either: `len (slice $text 1)` is the
@@ -20,27 +20,32 @@ const TRIMMING: &str = "
 pub(super) fn template(format: &ChatFormat) -> String {
     let trims = format.turns.iter().any(|turn| turn.trims_start || turn.trims_end);
     let mut go = String::from("{{- $after := `start` }}\n{{- range .Messages }}");
-    go += "\n  {{- $text := .Content }}";
+    go += "\n  {{- $text := .Content }}{{ $role := .Role }}";
     if trims {
         go += "{{ $trimsStart := false }}{{ $trimsEnd := false }}";
     }
-    for (place, turn) in format.turns.iter().enumerate() {
+    // The user's turns come last, and take each message that no other has.
+    let (users, others): (Vec<_>, Vec<_>) = format.turns.iter().partition(|t| t.role == Role::User);
+    for (place, turn) in others.into_iter().chain(users).enumerate() {
         go += if place == 0 { "\n  {{- if " } else { "\n  {{- else if " };
         go += &branch(turn);
     }
-    go += "\n  {{- else }}{{ continue }}{{ end }}";
+    go = go + "\n  {{- else }}{{ $role = `user` }}" + &print(JOINT) + "{{ end }}";
     if trims {
         go += TRIMMING;
     }
-    go += "\n  {{- $text }}{{ $after = .Role }}\n{{- end }}";
+    go += "\n  {{- $text }}{{ $after = $role }}\n{{- end }}";
     go + "\n{{- if eq $after `user` }}" + &print(&format.ending) + "{{ end }}"
 }
 
 /// The condition of `turn`, and what is done under it.
 fn branch(turn: &Turn) -> String {
     let after = turn.after.map_or("start", Role::name);
-    let role = turn.role.name();
-    let mut go = format!("and (eq $after `{after}`) (eq .Role `{role}`) }}}}{}", print(&turn.lead));
+    let mut go = match turn.role {
+        Role::User => format!("eq $after `{after}` }}}}{{{{ $role = `user` }}}}"),
+        role => format!("and (eq $after `{after}`) (eq .Role `{}`) }}}}", role.name()),
+    };
+    go += &print(&turn.lead);
     if turn.trims_start {
         go += "{{ $trimsStart = true }}";
     }

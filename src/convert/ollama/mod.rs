@@ -1,4 +1,5 @@
-//! The Modelfile that `ollama create` reads: the GGUF, its stop tokens and its chat template.
+//! The Modelfile that `ollama create` reads: the GGUF, its sampling defaults, its stop tokens and
+//! its chat template.
 //!
 //! ollama's parser has no escapes, so a text that it cannot quote is never put into the file.
 
@@ -9,12 +10,22 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use tritpack_ternary::{Code, Model, Vocabulary, text};
+use tritpack_ternary::{Code, Model, Value, Vocabulary, text};
 
 use self::format::{ChatFormat, is_refusal};
 use crate::{Error, Result, Warning};
 
 const NAME: &str = "Modelfile";
+
+/// ollama's parameters with their keys under `general.sampling.`, which ollama does not read.
+const SAMPLING: [(&str, &str); 6] = [
+    ("temperature", "temp"),
+    ("top_k", "top_k"),
+    ("top_p", "top_p"),
+    ("min_p", "min_p"),
+    ("repeat_penalty", "penalty_repeat"),
+    ("repeat_last_n", "penalty_last_n"),
+];
 
 /// A Modelfile that is yet to be written.
 pub(super) struct Modelfile {
@@ -34,6 +45,7 @@ impl Modelfile {
         })?;
         let text = format!("FROM {from}\n");
         let mut modelfile = Self { gguf: gguf.to_owned(), text, warnings: Vec::new() };
+        modelfile.add_sampling(model);
         if let Ok(vocabulary) = model.vocabulary() {
             modelfile.add_stops(vocabulary);
             modelfile.add_template(vocabulary)?;
@@ -64,6 +76,21 @@ impl Modelfile {
 
     fn warn(&mut self, code: Code, message: impl Into<String>) {
         self.warnings.push(Warning::new(code, message));
+    }
+
+    fn add_sampling(&mut self, model: &Model) {
+        let keys = model.metadata.as_deref().unwrap_or(&model.card);
+        for (parameter, key) in SAMPLING {
+            let value = match keys.value(&format!("general.sampling.{key}")) {
+                Some(Value::F32(real)) if real.is_finite() => real.to_string(),
+                Some(Value::I32(count)) => count.to_string(),
+                Some(Value::U32(count)) => count.to_string(),
+                // ollama 0.24 would apply a penalty of 1.1, and later versions none.
+                _ if parameter == "repeat_penalty" => "1".to_owned(),
+                _ => continue,
+            };
+            self.text += &format!("PARAMETER {parameter} {value}\n");
+        }
     }
 
     fn add_stops(&mut self, vocabulary: &Vocabulary) {
@@ -114,13 +141,21 @@ impl Modelfile {
             self.warn(Code::EngineTokenizesOtherwise, message);
         }
         if !format.takes_system() {
-            let message = "the chat template takes no system message, so ollama will leave one out";
+            let message =
+                "the chat template takes no system message, so ollama passes one on as the user's";
             self.warn(Code::EngineCaveat, message);
         }
-        if vocabulary.template().is_some_and(|template| template.contains("strftime_now")) {
-            let message =
-                "the chat template may tell the date, which in the Modelfile stays today's";
-            self.warn(Code::EngineCaveat, message);
+        for (variable, message) in [
+            ("strftime_now", "may tell the date, which in the Modelfile stays today's"),
+            ("tools", "takes tools, which the Modelfile does not"),
+            (
+                "enable_thinking",
+                "has a switch for thinking, which the Modelfile leaves at its default",
+            ),
+        ] {
+            if vocabulary.template().is_some_and(|template| template.contains(variable)) {
+                self.warn(Code::EngineCaveat, format!("the chat template {message}"));
+            }
         }
         self.text += &format!("TEMPLATE \"\"\"{}\"\"\"\n", go::template(&format));
         Ok(())
