@@ -147,7 +147,7 @@ fn llama_cpp_server_may_take_long_rope_factors_for_a_short_text() {
 #[ignore = "needs llama.cpp in TRITPACK_LLAMA_CPP"]
 fn llama_cpp_server_may_use_the_nearest_tokenizer_that_it_has_and_no_other() {
     let sandbox = Sandbox::new();
-    sandbox.copy("qwen2", "whole");
+    sandbox.copy("catq", "whole");
     // No merge yields this token, and llama.cpp's `qwen2` knows nothing of `ignore_merges`.
     sandbox.edit("whole/tokenizer.json", |tokenizer| {
         let model = &mut tokenizer["model"];
@@ -161,7 +161,7 @@ fn llama_cpp_server_may_use_the_nearest_tokenizer_that_it_has_and_no_other() {
         .says("ignore_merges");
     let engine = llama_cpp(&sandbox, &["-m", "a.gguf"]);
     engine.verify(&sandbox, "a.gguf").exits(0).says("the check allows for that");
-    engine.verify(&sandbox, &sandbox.convert("qwen2", "f16")).exits(1).says("on the server and");
+    engine.verify(&sandbox, &sandbox.convert("catq", "f16")).exits(1).says("on the server and");
 }
 
 /// With a tokenizer that it was not trained on, the model predicts bytes that are no text. Servers
