@@ -44,7 +44,7 @@ fn each_step_of_each_family_matches_the_reference() {
 #[ignore = "needs a GPU or lavapipe"]
 fn a_residual_stream_may_pass_the_range_of_f16() {
     let mut model = open("bonsai");
-    model.architecture.as_mut().unwrap().multipliers.residual = 1e6;
+    model.architecture.as_mut().unwrap().settings.multipliers.residual = 1e6;
     let settings = Settings { layout: Some(Layout::Bitcos), ..settings(Device::Wgpu) };
     let mut runner = load(&model, &settings);
     let tokens: Vec<u32> = (0..20).collect();
@@ -71,7 +71,7 @@ fn sequences_share_a_batch() {
 #[ignore = "needs a GPU or lavapipe"]
 fn the_likeliest_tokens_are_those_of_the_logits() {
     let mut runner = load(&open("bonsai"), &settings(Device::Wgpu));
-    let vocabulary = runner.architecture().vocabulary;
+    let vocabulary = runner.architecture().settings.vocabulary;
     let tokens: Vec<u32> = (0..30).map(|position| position * 37 % 500).collect();
     let mut sequence = runner.sequence(tokens.len()).unwrap();
     let logits = runner.forward(Batch::of(&mut sequence, &tokens, Wanted::All)).unwrap();
@@ -99,7 +99,7 @@ fn a_value_that_the_cache_cannot_hold_is_refused_with_its_layer() {
 fn activations_that_pass_the_range_of_f32_are_refused() {
     for name in ["bitnet", "bonsai", "falcon-e-master"] {
         let mut model = open(name);
-        model.architecture.as_mut().unwrap().multipliers.residual = f32::MAX;
+        model.architecture.as_mut().unwrap().settings.multipliers.residual = f32::MAX;
         let mut runner = load(&model, &settings(Device::Wgpu));
         for tokens in [&[7][..], &[7, 8, 9]] {
             let mut sequence = runner.sequence(3).unwrap();
