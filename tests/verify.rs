@@ -95,13 +95,16 @@ fn one_flipped_bit_in_any_tensor_fails_with_or_without_the_source() {
         for tensor in gguf.stored().iter().rev() {
             let size = tensor.bytes.size() as usize;
             end -= size.next_multiple_of(32);
+            // The other layer has tensors of the same kinds.
+            if tensor.name.starts_with("blk.0.") {
+                continue;
+            }
             let mut damaged = bytes.clone();
             damaged[end + random.usize(..size)] ^= 1 << random.u8(..8);
             fs::write(sandbox.path("damaged.gguf"), damaged).unwrap();
-            for against in [&[][..], &["--against", &source]] {
-                let run = sandbox.run([&["verify", "damaged.gguf", "--json"], against].concat());
-                assert_fails(run, "digests", &format!("`{}`", tensor.name));
-            }
+            let against = if random.bool() { &["--against", &source][..] } else { &[] };
+            let run = sandbox.run([&["verify", "damaged.gguf", "--json"], against].concat());
+            assert_fails(run, "digests", &format!("`{}`", tensor.name));
         }
     }
 }

@@ -46,6 +46,8 @@ pub(super) fn prepare(json: bool) {
         reserve.reserve(RESERVE_BYTES);
     }
 
+    // Without it, such an abort only stays one.
+    let _ = ALLOCATOR.catch_aborts();
     let usual = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         // These are the C library's words for ENOMEM and EAGAIN.
