@@ -96,6 +96,39 @@ fn gpu_a_crowd_of_sequences_has_the_logits_of_each_alone() {
     }
 }
 
+/// In a large batch a delta-net defers updates, which a prompt and a lone token must then apply.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_a_sequence_goes_on_alone_after_any_number_of_tokens_in_a_crowd() {
+    let mut runner = load(&open("qwen35"), Device::Cuda);
+    let text = |number: u32| Vec::from_iter((0..12).map(|place| (number * 31 + place * 57) % 500));
+    let (mut expected, mut found) = (Vec::new(), Vec::new());
+    for in_crowd in 1..10 {
+        let mut sequences = Vec::from_iter((0..10).map(|_| runner.sequence(12).unwrap()));
+        for place in 0..in_crowd {
+            let mut batch = Batch::default();
+            for (number, sequence) in (0..).zip(&mut sequences) {
+                batch.push(sequence, &text(number)[place..=place], Wanted::None);
+            }
+            runner.forward(batch).unwrap();
+        }
+        for (number, sequence) in (0..2).zip(&mut sequences) {
+            let text = &text(number)[..in_crowd + 3];
+            let mut take = |sequence: &mut Sequence, tokens: &[u32]| {
+                runner.forward(Batch::of(sequence, tokens, Wanted::Last)).unwrap().to_vec()
+            };
+            let (first, second) = text[in_crowd..].split_at(1 + number as usize);
+            take(sequence, first);
+            found.push(take(sequence, second));
+            let mut fresh = runner.sequence(12).unwrap();
+            expected
+                .push(runner.forward(Batch::of(&mut fresh, text, Wanted::Last)).unwrap().to_vec());
+        }
+    }
+    let kl = mean_kl(&expected, &found);
+    assert!(kl < 1e-3, "the mean KL is {kl}");
+}
+
 #[test]
 fn a_sequence_s_logits_do_not_depend_on_its_batch() {
     for model in FAMILIES {

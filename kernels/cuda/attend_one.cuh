@@ -48,6 +48,11 @@ struct Span {
         first = max(cache.position + 1 - cache.window, 0) + span * cache.span_length;
         end = min(first + cache.span_length, cache.position + 1);
     }
+
+    // Its key, its value and then its queries, among the heads that a token has.
+    DEVICE int head_at(const Attention& p, int place) const {
+        return place >= 2 ? first_head + place - 2 : p.heads + place * p.kv_heads + kv_head;
+    }
 };
 
 // Has one warp bring a work item's keys and values into the ring. Earlier kernels wrote them all.
@@ -67,6 +72,8 @@ DEVICE void produce_cache(const AttendOne& all, int x, int y, RingProducer& ring
         }
     }
 }
+
+constexpr int ATTENTION_SCRATCH_BYTES = 10 << 10;
 
 // The shared memory of a work item.
 struct AttentionScratch {
@@ -161,7 +168,7 @@ struct Gatherer {
         auto weight = [&](int i) { return exp2f(own[i] - new_top); };
         scratch.weights[own_warp][own_lane] = {to_halves(weight(0), weight(1)),
                                                to_halves(weight(2), weight(3))};
-        float2 fades = of_own_queries(exp2f(top - new_top));
+        float2 fades = of_own_queries(exp2f(top - new_top), own_lane);
         top = new_top;
         UNROLL for (int i = 0; i < 4; ++i) {
             float fade = i % 2 ? fades.y : fades.x;
@@ -201,33 +208,25 @@ struct Gatherer {
         cached -= ROUND;
     }
 
-    // From a value for query g to those for queries 2t and 2t + 1.
-    DEVICE float2 of_own_queries(float value) const {
-        int first = own_lane % 4 * 8;
-        return {__shfl_sync(ALL_LANES, value, first), __shfl_sync(ALL_LANES, value, first + 4)};
-    }
-
     DEVICE float4 means() const {
         auto mean = [&](int i) { return __fdividef(sums[i], masses[i % 2]); };
         return {mean(0), mean(1), mean(2), mean(3)};
     }
 
     DEVICE SpanResult result() const {
-        float2 tops = of_own_queries(top);
+        float2 tops = of_own_queries(top, own_lane);
         return {means(), {tops.x + __log2f(masses[0]), tops.y + __log2f(masses[1])}};
     }
 };
 
 // Has a warp put the new key or value in the cache, in the one work item whose job that is.
-DEVICE void store_fresh(const AttendOne& all, const Span& span, const AttentionScratch& scratch,
-                        int plane) {
+DEVICE void store_fresh(const AttendOne& all, const Span& span, const u16* fresh, int plane) {
     const Cache& cache = span.cache;
     bool is_first_set = span.first_head == span.kv_head * all.queries_per_kv_head;
     if (span.end <= cache.position || !is_first_set || lane() * 8 >= all.shared.stride) return;
     u16* row = (plane == 0 ? cache.keys : cache.values) +
                cache_row(all.shared, cache, span.kv_head, cache.position);
-    reinterpret_cast<uint4*>(row)[lane()] =
-        reinterpret_cast<const uint4*>(scratch.fresh[plane])[lane()];
+    reinterpret_cast<uint4*>(row)[lane()] = reinterpret_cast<const uint4*>(fresh)[lane()];
 }
 
 // Whether this block is the last of `spans` to have written its results.
@@ -292,8 +291,7 @@ DEVICE void attend_one(const AttendOne& all, const WorkItem& item, Ring& ring) {
     // The first warps prepare the key, the value and the queries, one each.
     if (item.warp < 2 + span.queries) {
         bool is_query = item.warp >= 2;
-        int own_head = is_query ? span.first_head + item.warp - 2
-                                : p.heads + item.warp * p.kv_heads + span.kv_head;
+        int own_head = span.head_at(p, item.warp);
         int swizzle = pinned(is_query ? 0 : swizzle_of(p, cache.position));
         auto prepare = [&](auto own) {
             own.pin();
@@ -321,7 +319,8 @@ DEVICE void attend_one(const AttendOne& all, const WorkItem& item, Ring& ring) {
         if (all.stage_rows >= 64) gatherer.add_values<4>(min(ROUND, left));
         else gatherer.add_values<2>(min(ROUND, left));
     }
-    if (item.warp >= WORKER_WARPS - 2) store_fresh(all, span, scratch, item.warp % 2);
+    if (item.warp >= WORKER_WARPS - 2)
+        store_fresh(all, span, scratch.fresh[item.warp % 2], item.warp % 2);
     while (p.gated && item.mailbox.lacks(gates)) receive_gates();
 
     float4 means = gatherer.means();
@@ -337,38 +336,5 @@ DEVICE void attend_one(const AttendOne& all, const WorkItem& item, Ring& ring) {
     UNROLL for (int i = 0; i < 4; ++i) {
         if (p.gated) values[i] *= sigmoid(gates[i]);
         item.mailbox.send_if(is_there(i), out + i % 2 * p.head_size + i / 2 * 8, values[i]);
-    }
-}
-
-struct AttendEach {
-    AttendOne all;
-    Divisor width;  // Of the grid of work items.
-    int items;
-    int stages;
-};
-
-constexpr int ATTENTION_SCRATCH_BYTES = 10 << 10;
-constexpr int ATTENTION_STAGE_BYTES = 16 << 10;
-
-// The step as a kernel of its own, for a batch that is too large for a pass. Each block goes
-// through many work items, while one more warp fills the ring for those to come.
-KERNEL(WORKERS + 32, 1) attend_each(const __grid_constant__ AttendEach p) {
-    extern __shared__ __align__(128) char attention_memory[];
-    __shared__ u64 barriers[2 * MOST_STAGES];
-    let_next_start();
-    Ring ring = {shared_address(attention_memory) + ATTENTION_SCRATCH_BYTES,
-                 shared_address(barriers), ATTENTION_STAGE_BYTES, p.stages};
-    ring.set_up();
-    __syncthreads();
-    int own_warp = uniform_warp();
-    RingProducer producer = {ring};
-    ROLLED for (int place = blockIdx.x; place < p.items; place += gridDim.x) {
-        auto [y, x] = p.width.divide(place);
-        if (own_warp == WORKER_WARPS) {
-            produce_cache(p.all, x, y, producer);
-        } else {
-            attend_one(p.all, {x, y, own_warp, attention_memory, false, {}}, ring);
-            sync_workers();
-        }
     }
 }

@@ -3,6 +3,10 @@
 // A work item takes one value head of one sequence. Four neighbouring lanes share a column of the
 // head's matrix, and each has 32 of its rows. A head convolves its own copy of its query and key,
 // so work items share nothing.
+//
+// With many sequences, the time goes to reading and writing their matrices. So a matrix is then
+// written only for every fourth token. The three between keep their updates, which take a sixtieth
+// of its room, and whoever reads it applies them again, with the same bits.
 #pragma once
 #include "operands.cuh"
 
@@ -10,8 +14,26 @@
 constexpr int DELTA_SIZE = 128;
 static_assert(WORKERS == 4 * DELTA_SIZE);
 constexpr int MOST_TAPS = 4;
-// For each head: its matrix, then the inputs of its last tokens.
-constexpr int DELTA_STATE = DELTA_SIZE * DELTA_SIZE + (MOST_TAPS - 1) * 3 * DELTA_SIZE;
+constexpr int MOST_DEFERRED = 3;
+
+// The updates that a head's stored matrix has yet to get, the oldest first.
+struct __align__(16) DeferredUpdates {
+    float keys[MOST_DEFERRED][DELTA_SIZE];
+    float changes[MOST_DEFERRED][DELTA_SIZE];  // One for each column.
+    float decays[MOST_DEFERRED];
+    int count;
+    int padding[28];  // It keeps every head's matrix on whole cache lines.
+};
+
+// For each head: its matrix, the inputs of its last tokens, and its deferred updates.
+constexpr int DEFERRED_AT = DELTA_SIZE * DELTA_SIZE + (MOST_TAPS - 1) * 3 * DELTA_SIZE;
+constexpr int DELTA_STATE = DEFERRED_AT + sizeof(DeferredUpdates) / sizeof(float);
+
+// Four rows of a column after one token.
+DEVICE float4 updated(float4 rows, float decay, float4 key, float change) {
+    auto one = [&](float row, float key) { return fmaf(key, change, __fmul_rn(row, decay)); };
+    return {one(rows.x, key.x), one(rows.y, key.y), one(rows.z, key.z), one(rows.w, key.w)};
+}
 
 // What each sequence has for itself.
 struct DeltaSequence {
@@ -27,6 +49,10 @@ struct DeltaSequence {
     // The query, key and value that came so many tokens before the batch.
     DEVICE float* window(int head, int age) const {
         return state + head * DELTA_STATE + (DELTA_SIZE + (age - 1) * 3) * DELTA_SIZE;
+    }
+
+    DEVICE DeferredUpdates& deferred(int head) const {
+        return *reinterpret_cast<DeferredUpdates*>(state + head * DELTA_STATE + DEFERRED_AT);
     }
 };
 
@@ -105,6 +131,7 @@ DEVICE void prefetch_delta_net(const DeltaNet& all) {
 
 // The shared memory of a work item.
 struct DeltaScratch {
+    DeferredUpdates deferred;
     float channels[3][DELTA_SIZE];  // The query, the key, and the value, which the output replaces.
     float2 lengths;                 // What brings the query and the key to their lengths.
     float2 factors;                 // The decay and the rate.
@@ -142,6 +169,11 @@ DEVICE void delta_net(const DeltaNet& all, const WorkItem& item) {
     UNROLL for (int i = 0; i < 4; ++i) gates[i] = __ldg(p.norm + column_of(i));
     item.await();
 
+    if (u32 at = thread() * 16; at < sizeof(DeferredUpdates)) {
+        copy_async(shared_address(&scratch.deferred) + at,
+                   reinterpret_cast<const char*>(&own.deferred(head)) + at, !is_empty);
+    }
+    commit_copies();
     const float* row = p.projected + size_t(own.first_row) * p.width();
     if (is_last_warp) {
         float inputs[4];
@@ -158,12 +190,21 @@ DEVICE void delta_net(const DeltaNet& all, const WorkItem& item) {
                      age > 1 ? window[age - 2] : input);
         }
     }
+    await_copies<0>();
     sync_workers();
     auto inverse_length = [&](int of) {
         float4 x = reinterpret_cast<const float4*>(scratch.channels[of])[lane()];
         return rsqrtf(sum_lanes(dot(x, x)) + p.length_epsilon);
     };
     if (is_last_warp) scratch.lengths = {inverse_length(0) * rsqrtf(p.key_size), inverse_length(1)};
+    int count = scratch.deferred.count;
+    ROLLED for (int earlier = 0; earlier < count; ++earlier) {
+        const DeferredUpdates& from = scratch.deferred;
+        const float4* key = reinterpret_cast<const float4*>(from.keys[earlier]) + lane() % 4;
+        float decay = from.decays[earlier], change = from.changes[earlier][thread() / 4];
+        UNROLL for (int i = 0; i < 8; ++i)
+            matrix[i] = updated(matrix[i], decay, key[4 * i], change);
+    }
     sync_workers();
 
     const float4* query = reinterpret_cast<const float4*>(scratch.channels[0]) + lane() % 4;
@@ -176,13 +217,25 @@ DEVICE void delta_net(const DeltaNet& all, const WorkItem& item) {
     // This has the key read again, for there are no registers to keep it in.
     __syncwarp();
     UNROLL for (int i = 0; i < 8; ++i) {
-        matrix[i] = matrix[i] * decay + key[4 * i] * change;
+        matrix[i] = updated(matrix[i], decay, key[4 * i], change);
         output += dot(query[4 * i], matrix[i]);
     }
     output = sum_lanes<4>(output) * scratch.lengths.x;
     __syncwarp();
     if (lane() % 4 == 0) value = output;
-    UNROLL for (int i = 0; i < 8; ++i) own_matrix[i * WORKERS] = matrix[i];
+    // A pass has few sequences, and waits for other things than memory.
+    bool defers = !item.is_in_pass && !is_empty && count < MOST_DEFERRED;
+    DeferredUpdates& deferred = own.deferred(head);
+    if (defers) {
+        int place = thread() / 4;
+        if (lane() % 4 == 0) deferred.changes[count][place] = change;
+        if (lane() % 4 == 1) deferred.keys[count][place] = scratch.channels[1][place];
+        if (thread() == 0) deferred.decays[count] = decay;
+    } else {
+        UNROLL for (int i = 0; i < 8; ++i)
+            own_matrix[i * WORKERS] = matrix[i];
+    }
+    if (thread() == 0) deferred.count = defers ? count + 1 : 0;
     sync_workers();
 
     if (!is_last_warp) return;

@@ -142,6 +142,8 @@ KERNEL(128) delta_finish(const __grid_constant__ DeltaPrompt all) {
     int head = blockIdx.y * 4 + warp();
     await_inputs();
     if (head >= p.value_heads) return;
+    // Both blocks of the head's scan have applied them by now.
+    if (tile.first == 0) tile.chunk.sequence.deferred(head).count = 0;
     float x[DELTA_TILE][4], gates[DELTA_TILE][4];
     auto is_there = [&](int token, int i) {
         return token < tile.count && i * 32 + lane() < p.value_size;

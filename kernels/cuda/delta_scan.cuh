@@ -109,6 +109,15 @@ KERNEL(128) delta_scan(const __grid_constant__ DeltaPrompt all) {
     MatrixPart matrix;
     UNROLL for (int i = 0; i < DELTA_SIZE / 8; ++i)
         matrix.rows[i / 2][i % 2] = sequence.is_empty ? float4{} : stored(i);
+    const DeferredUpdates& deferred = sequence.deferred(head);
+    ROLLED for (int earlier = 0; !sequence.is_empty && earlier < deferred.count; ++earlier) {
+        const float4* key = reinterpret_cast<const float4*>(deferred.keys[earlier]) + own % 4;
+        UNROLL for (int i = 0; i < DELTA_SIZE / 8; ++i) {
+            float4& rows = matrix.rows[i / 2][i % 2];
+            rows = updated(rows, deferred.decays[earlier], key[i / 2 * 4],
+                           deferred.changes[earlier][column + i % 2 * 8]);
+        }
+    }
     await_inputs();
 
     // The first threads fetch a piece of each token, and the last ones a piece of the factors. The

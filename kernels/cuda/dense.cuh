@@ -95,19 +95,31 @@ struct Stage {
 
 // Norms rows, pads them to whole sweeps, and orders each sweep so that lanes read side by side.
 KERNEL(WORKERS) stage_rows(const __grid_constant__ Stage p) {
-    let_next_start();
-    await_inputs();
     const Input& in = p.in;
+    let_next_start();
+    if (warp() == 0) prefetch_shared_out(in.norm, in.columns * sizeof(float));
+    await_inputs();
     const float* row = in.values + size_t(blockIdx.x) * in.columns;
-    add_squares(in, row);
+    bool is_aligned = in.columns % 4 == 0;
+    is_aligned ? add_squares<true>(in, row) : add_squares<false>(in, row);
     sync_workers();
     float gain = norm_gain(in);
     int end = (in.columns + SWEEP - 1) / SWEEP * SWEEP;
     float4* to = p.staged + size_t(blockIdx.x) * (end / 4);
-    for (int column = threadIdx.x * 4; column < end; column += WORKERS * 4) {
-        float4 x = load_four<false>(row, column, in.columns);
-        if (in.norm) x = x * load_four<false>(in.norm, column, in.columns);
-        to[column / SWEEP * 128 + column / 4 % 4 * 32 + column / 16 % 32] = x * gain;
+    ROLLED for (int first = threadIdx.x * 4; first < end; first += 4 * WORKERS * 4) {
+        float4 x[4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            auto four_of = [&](const float* values) {
+                return load_four<false>(values, first + i * WORKERS * 4, values ? in.columns : 0);
+            };
+            float4 weights = four_of(in.norm);
+            x[i] = four_of(row) * (in.norm ? weights : float4{1, 1, 1, 1});
+        }
+        UNROLL for (int i = 0; i < 4; ++i) {
+            int column = first + i * WORKERS * 4;
+            if (column < end)
+                to[column / SWEEP * 128 + column / 4 % 4 * 32 + column / 16 % 32] = x[i] * gain;
+        }
     }
 }
 
@@ -120,16 +132,22 @@ struct DenseProduct {
     int jobs_per_row;
 };
 
-// A block of four warps takes one tile and `JOBS` jobs. Neighbouring blocks share the tile.
+// The most slices of a block, for a matrix that has too few tiles to fill the card.
+constexpr int MOST_SLICES = 3;
+
+// A block takes one tile and `JOBS` jobs. Neighbouring blocks share the tile. Each four warps are a
+// slice, and the slices take the sweeps in turn.
 template <Encoding ENCODING, int JOBS>
 DEVICE void dense_product(const DenseProduct& p) {
     const Dense& w = p.w;
     let_next_start();
+    int slices = JOBS > 1 ? blockDim.x / 128 : 1, slice = warp() / 4, own_warp = warp() % 4;
+    if (slices > 1 && warp() == 0) prefetch_shared_out(w.rows, w.tiles * 16 * w.row_bytes);
     await_inputs();
     int batches = (p.jobs + JOBS - 1) / JOBS, sweeps = (w.columns + SWEEP - 1) / SWEEP;
     int tile = blockIdx.x / batches, first_job = blockIdx.x % batches * JOBS;
     size_t stored_tile = tile + (p.experts ? size_t(p.experts[first_job]) * w.tiles : 0);
-    const char* rows = w.rows + (stored_tile * 16 + warp() * 2) * w.row_bytes;
+    const char* rows = w.rows + (stored_tile * 16 + own_warp * 2) * w.row_bytes;
     const float4* inputs[JOBS];
     UNROLL for (int j = 0; j < JOBS; ++j) {
         inputs[j] =
@@ -137,7 +155,7 @@ DEVICE void dense_product(const DenseProduct& p) {
     }
 
     float totals[JOBS][4] = {};
-    ROLLED for (int g = lane(); g * 16 < w.columns; g += 32) {
+    ROLLED for (int g = slice * 32 + lane(); g * 16 < w.columns; g += slices * 32) {
         float values[4][16], factors[4];
         UNROLL for (int r = 0; r < 4; ++r) {
             factors[r] =
@@ -164,7 +182,16 @@ DEVICE void dense_product(const DenseProduct& p) {
         float a = sum_lanes(totals[k / 2][k % 2 * 2]), b = sum_lanes(totals[k / 2][k % 2 * 2 + 1]);
         if (lane() == k) low = a, high = b;
     }
+    if (slices > 1) {
+        __shared__ float2 of_slices[MOST_SLICES][4][2 * JOBS];
+        if (lane() < 2 * JOBS) of_slices[slice][own_warp][lane()] = {low, high};
+        __syncthreads();
+        ROLLED for (int other = 1; other < slices; ++other) {
+            float2 part = of_slices[other][own_warp][lane() % (2 * JOBS)];
+            low += part.x, high += part.y;
+        }
+    }
     int job = first_job + lane() / 2;
-    if (lane() < 2 * JOBS && job < p.jobs)
-        store_rows(p.out, job, tile, warp() * 2 + lane() % 2, low, high);
+    if (slice == 0 && lane() < 2 * JOBS && job < p.jobs)
+        store_rows(p.out, job, tile, own_warp * 2 + lane() % 2, low, high);
 }

@@ -14,6 +14,7 @@ struct Gemm {
     // The parts that the columns are cut into, so that a small product has blocks enough. Each part
     // has `jobs` rows of `out` to itself. The grid's z counts these, or else the experts.
     int splits;
+    int is_expanded;  // Whether the kernel before writes the records.
 };
 
 // A block takes `TILES` tiles and `JOBS` jobs. `ROW_WARPS` of its `WARPS` share the tiles, and such
@@ -45,13 +46,16 @@ struct StagePlace {
                    : Shape::JOB_SCALES_AT;
     u32 memory;
     int index = 0;
+    u32 lap = 0;  // Whether it has gone round an odd number of times.
 
     DEVICE u32 codes() const { return memory + index * 2 * Shape::GROUP_BYTES; }
     DEVICE u32 rest() const {
         return memory + Shape::STAGES * 2 * Shape::GROUP_BYTES + index * REST_BYTES;
     }
 
-    DEVICE void advance() { index = index + 1 == Shape::STAGES ? 0 : index + 1; }
+    DEVICE void advance() {
+        if (++index == Shape::STAGES) index = 0, lap ^= 1;
+    }
 };
 
 // A block's part of the product. Places past its edge repeat the last job or tile.
@@ -86,20 +90,8 @@ struct GemmBlock {
         return p.w.scales + record * p.w.scale_bytes;
     }
 
-    // The place of a row's first group, or its second, among all groups of all rows.
-    DEVICE size_t group_of(int row, int half) const {
-        return size_t(2 * first_record + half) * p.rounded.rows + row;
-    }
-
-    // Asks for the first weights while the kernels before this one still run.
-    DEVICE void prefetch_weights() const {
-        constexpr int MOST_RECORDS = 8;
-        if (p.queues || blockIdx.y > 0) return;
-        int count = min(records, MOST_RECORDS), own = lane() * 128;
-        ROLLED for (int place = warp(); place < Shape::TILES; place += Shape::WARPS) {
-            ROLLED for (int at = own; at < count * TWO_BIT_RECORD; at += 32 * 128)
-                prefetch(weights_of(place) + at);
-            if (own < count * p.w.scale_bytes) prefetch(scales_of(place) + own);
-        }
+    // Where a row's group, counted from the block's first, is among all groups of all rows.
+    DEVICE size_t group_of(int row, int group) const {
+        return size_t(2 * first_record + group) * p.rounded.rows + row;
     }
 };

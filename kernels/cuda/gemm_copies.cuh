@@ -1,14 +1,15 @@
 // Two ways to bring the stages of a GEMM into shared memory.
 //
-// `start` begins on the next stage, if there is one. After `await` and a barrier, the oldest stage
-// that has not been awaited is there. `AHEAD` stages are started before the first is awaited.
+// `prepare` does what needs no input, and the constructor starts the first stages. `start` begins
+// on the next, if there is one. After `await`, the oldest stage that has not been awaited is there.
 #pragma once
 #include "gemm_block.cuh"
 #include "hopper.cuh"
 
 // Each thread copies pieces of 16 bytes, so the jobs may be any rows, as an expert's are.
-template <class Shape, class Way, int AHEAD>
+template <class Shape, class Way>
 struct ThreadCopies {
+    static constexpr int AHEAD = Shape::STAGES - 1 - Way::KEPT;
     static constexpr int THREADS = Shape::THREADS, TILES = Shape::TILES, JOBS = Shape::JOBS;
     static constexpr int WEIGHT_COPIES = 64 * TILES / THREADS;
     static constexpr int CODE_COPIES = (8 * JOBS + THREADS - 1) / THREADS;
@@ -20,7 +21,17 @@ struct ThreadCopies {
     const char *weights[WEIGHT_COPIES], *codes[CODE_COPIES], *scales;
     int left;
 
-    DEVICE static void set_up() {}
+    // Asks for the first weights.
+    DEVICE static void prepare(const GemmBlock<Shape>& block, u32) {
+        constexpr int MOST_RECORDS = 8;
+        if (block.p.queues || blockIdx.y > 0) return;
+        int count = min(block.records, MOST_RECORDS), own = lane() * 128;
+        ROLLED for (int place = warp(); place < TILES; place += Shape::WARPS) {
+            ROLLED for (int at = own; at < count * TWO_BIT_RECORD; at += 32 * 128)
+                prefetch(block.weights_of(place) + at);
+            if (own < count * block.p.w.scale_bytes) prefetch(block.scales_of(place) + own);
+        }
+    }
 
     DEVICE ThreadCopies(const GemmBlock<Shape>& block, u32 memory)
         : p(block.p), place{memory}, left(block.records) {
@@ -39,6 +50,8 @@ struct ThreadCopies {
             size_t group = block.group_of(block.row_of(block.job_at(own % JOBS)), own / JOBS);
             scales = reinterpret_cast<const char*>(p.rounded.group_scales + group);
         }
+        ROLLED for (int stage = 0; stage < AHEAD; ++stage)
+            start();
     }
 
     DEVICE static int scale_piece() { return THREADS - 1 - threadIdx.x; }
@@ -72,69 +85,123 @@ struct ThreadCopies {
     DEVICE void await() {
         await_copies<AHEAD - 1>();
         if (Way::IS_HOPPER) publish_copies();
+        __syncthreads();
     }
 };
 
-// Hopper's copy engine takes a warp's records, or a group of all the jobs, in one instruction. That
-// spares the warps a tenth of their work. The jobs must be neighbouring rows.
-template <class Shape, class Way, int AHEAD>
-struct BulkCopies {
-    static_assert(Shape::ROW_WARPS == Shape::WARPS);
-    const Gemm& p;
-    StagePlace<Shape, Way::HAS_SCALES> place, awaited;
-    // The first two warps also copy a group's codes each, and the next two its scales.
-    const char *weights[Shape::WARP_TILES], *scales[Shape::WARP_TILES], *of_jobs;
-    u32 own_warp = uniform_warp(), job_bytes, lap = 0;
-    int left;
+// Each warp copies its own weights, and the warps take turns to have Hopper's copy engine fetch the
+// codes. None waits for the others unless it is stages ahead, so some scale while others multiply.
+// The jobs must be neighbouring rows.
+template <class Shape, class Way>
+struct WarpCopies {
+    static constexpr int STAGES = Shape::STAGES, TILES = Shape::WARP_TILES;
+    // A long pipeline keeps one stage for the warps that lag.
+    static constexpr int AHEAD = STAGES - 1 - Way::KEPT - (STAGES > 4);
+    static_assert(Shape::ROW_WARPS == Shape::WARPS && AHEAD <= Shape::WARPS);
+    using Place = StagePlace<Shape, Way::HAS_SCALES>;
 
-    // It completes when a stage is there.
-    DEVICE static u32 barrier(int stage) {
-        __shared__ u64 barriers[Shape::STAGES];
-        return shared_address(barriers + stage);
+    // A lane's pieces of its warp's records and their scales.
+    struct Weights {
+        const char *records[TILES], *scales[TILES];
+        u32 to_records, to_scales, scale_bytes;
+        bool has_scales;
+
+        DEVICE Weights(const GemmBlock<Shape>& block, int first_record)
+            : scale_bytes(Way::HAS_SCALES ? block.p.w.scale_bytes : 0) {
+            u32 own = threadIdx.x % 32 * 16, tile = Shape::first_own_tile();
+            UNROLL for (int m = 0; m < TILES; ++m) {
+                records[m] = block.weights_of(tile + m) + first_record * TWO_BIT_RECORD + own;
+                scales[m] = block.scales_of(tile + m) + first_record * scale_bytes + own;
+            }
+            to_records = tile * TWO_BIT_RECORD + own;
+            to_scales = Shape::ROW_SCALES_AT + tile * Shape::TILE_SCALE_BYTES + own;
+            has_scales = own < scale_bytes;
+        }
+
+        DEVICE void start(bool is_there, u32 rest) {
+            UNROLL for (int m = 0; m < TILES; ++m) {
+                UNROLL for (int at = 0; at < TWO_BIT_RECORD; at += 32 * 16)
+                    copy_async_if(is_there, rest + to_records + m * TWO_BIT_RECORD + at,
+                                  records[m] + at);
+                if (Way::HAS_SCALES)
+                    copy_async_if(is_there && has_scales,
+                                  rest + to_scales + m * Shape::TILE_SCALE_BYTES, scales[m]);
+                records[m] += TWO_BIT_RECORD, scales[m] += scale_bytes;
+            }
+            commit_copies();
+        }
+    };
+
+    const GemmBlock<Shape>& block;
+    u32 own_warp = uniform_warp(), barriers = first_barrier();
+    Weights weights;
+    // The next stages to be started, awaited and released, and the record of the first.
+    Place started, awaited, released;
+    int record = AHEAD;
+
+    // A stage's first barrier completes when its codes are there, and its second when all warps
+    // have read them.
+    DEVICE static u32 first_barrier() {
+        __shared__ u64 barriers[2 * STAGES];
+        return __shfl_sync(ALL_LANES, shared_address(barriers), 0);
     }
+    DEVICE u32 full(const Place& stage) const { return barriers + 8 * stage.index; }
+    DEVICE u32 empty(const Place& stage) const { return full(stage) + 8 * STAGES; }
 
-    DEVICE static void set_up() {
-        if (threadIdx.x < Shape::STAGES) set_up_barrier(barrier(threadIdx.x), Shape::WARPS);
+    DEVICE static void prepare(const GemmBlock<Shape>& block, u32 memory) {
+        Weights first(block, 0);
+        UNROLL for (int stage = 0; stage < AHEAD; ++stage)
+            first.start(stage < block.records, Place{memory, stage}.rest());
+        u32 barrier = first_barrier() + 8 * threadIdx.x;
+        if (threadIdx.x < 2 * STAGES)
+            set_up_barrier(barrier, threadIdx.x < STAGES ? 1 : Shape::WARPS);
         publish_copies();
         __syncthreads();
     }
 
-    DEVICE BulkCopies(const GemmBlock<Shape>& block, u32 memory)
-        : p(block.p), place{memory}, awaited{memory}, left(block.records) {
-        UNROLL for (int m = 0; m < Shape::WARP_TILES; ++m) {
-            int tile = own_warp * Shape::WARP_TILES + m;
-            weights[m] = block.weights_of(tile), scales[m] = block.scales_of(tile);
-        }
-        job_bytes = own_warp < 2 ? GROUP : Way::HAS_SCALES && own_warp < 4 ? sizeof(float) : 0;
-        of_jobs = own_warp < 2 ? p.rounded.codes : reinterpret_cast<char*>(p.rounded.group_scales);
-        of_jobs += block.group_of(block.first_job, own_warp % 2) * job_bytes;
+    DEVICE WarpCopies(const GemmBlock<Shape>& block, u32 memory)
+        : block(block),
+          weights(block, AHEAD),
+          started{memory, AHEAD},
+          awaited{memory},
+          released{memory, STAGES - 1 - Way::KEPT} {
+        if (own_warp < min(AHEAD, block.records)) start_codes(own_warp, {memory, int(own_warp)});
     }
 
-    DEVICE void start() {
-        constexpr int TILES = Shape::WARP_TILES;
-        u32 scale_bytes = Way::HAS_SCALES ? p.w.scale_bytes : 0, bytes = job_bytes * Shape::JOBS;
-        if (left-- > 0 && is_elected()) {
-            u32 full = barrier(place.index), rest = place.rest(), first = own_warp * TILES;
-            arrive_expecting(full, TILES * (TWO_BIT_RECORD + scale_bytes) + bytes);
-            u32 jobs_at = own_warp < 2 ? place.codes() : rest + Shape::JOB_SCALES_AT;
-            if (bytes != 0) copy_bulk(jobs_at + own_warp % 2 * bytes, of_jobs, bytes, full);
-            UNROLL for (int m = 0; m < TILES; ++m)
-                copy_bulk(rest + (first + m) * TWO_BIT_RECORD, weights[m], TWO_BIT_RECORD, full);
-            UNROLL for (int m = 0; m < TILES && scale_bytes != 0; ++m) {
-                u32 to = rest + Shape::ROW_SCALES_AT + (first + m) * Shape::TILE_SCALE_BYTES;
-                copy_bulk(to, scales[m], scale_bytes, full);
+    DEVICE void start_codes(int wanted, const Place& place) {
+        constexpr u32 SCALE_BYTES = Way::HAS_SCALES * Shape::JOBS * sizeof(float);
+        const Rounded& rounded = block.p.rounded;
+        if (is_elected()) {
+            u32 barrier = full(place);
+            arrive_expecting(barrier, 2 * (Shape::GROUP_BYTES + SCALE_BYTES));
+            UNROLL for (int half = 0; half < 2; ++half) {
+                size_t group = block.group_of(block.first_job, 2 * wanted + half);
+                copy_bulk(place.codes() + half * Shape::GROUP_BYTES, rounded.codes + group * GROUP,
+                          Shape::GROUP_BYTES, barrier);
+                if (Way::HAS_SCALES)
+                    copy_bulk(place.rest() + Shape::JOB_SCALES_AT + half * SCALE_BYTES,
+                              rounded.group_scales + group, SCALE_BYTES, barrier);
             }
         }
         __syncwarp();
-        UNROLL for (int m = 0; m < TILES; ++m)
-            weights[m] += TWO_BIT_RECORD, scales[m] += scale_bytes;
-        of_jobs += 2 * job_bytes * p.rounded.rows;
-        place.advance();
+    }
+
+    DEVICE void start() {
+        bool is_there = record < block.records;
+        weights.start(is_there, started.rest());
+        if (is_there && own_warp == record % 4) {
+            // In the first lap this waits for the phase before the first, which counts as complete.
+            await_phase(empty(started), started.lap ^ 1);
+            start_codes(record, started);
+        }
+        started.advance(), record += 1;
     }
 
     DEVICE void await() {
-        await_phase(barrier(awaited.index), lap);
-        awaited.advance();
-        lap ^= awaited.index == 0;
+        await_copies<AHEAD - 1>();
+        __syncwarp();
+        arrive_if(threadIdx.x % 32 == 0 && record > AHEAD + Way::KEPT, empty(released));
+        await_phase(full(awaited), awaited.lap);
+        released.advance(), awaited.advance();
     }
 };

@@ -192,27 +192,40 @@ template <class Shape>
 struct ScaledGroupsOnHopper {
     static constexpr bool HAS_SCALES = true, IS_HOPPER = true;
     static constexpr int KEPT = 0;
+    // Whether there are registers to multiply a stage's second half while its first is scaled.
+    static constexpr bool OVERLAPS = Shape::OCTETS < 8 || Shape::WARPS == 12;
+    static_assert(!OVERLAPS || Shape::WARP_TILES == 1);
     const GemmBlock<Shape>& block;
     Sums<Shape, float> totals = {};
-    int sums[Shape::OCTETS][4] = {};
+    int sums[1 + OVERLAPS][Shape::OCTETS][4] = {};
+    u32 weights[1 + OVERLAPS][4][4];
 
     template <class Meanwhile>
     DEVICE void take(HalfStage<Shape> stage, Meanwhile meanwhile) {
+        int own = OVERLAPS * stage.half;
         UNROLL for (int m = 0; m < Shape::WARP_TILES; ++m) {
-            u32 weights[4][4];
-            stage.unpack(m, weights);
-            hold(weights);
-            start_afresh(sums, weights, stage.codes);
+            stage.unpack(m, weights[own]);
+            hold(weights[own]);
+            start_afresh(sums[own], weights[own], stage.codes);
             if (m == 0) meanwhile();
-            float2 of_rows = stage.row_scales(block.p.w, m);
-            await_products();
-            hold(sums), hold(weights);
-            UNROLL for (int n = 0; n < Shape::OCTETS; ++n) {
-                float2 of_jobs = stage.job_scales(n);
-                UNROLL for (int i = 0; i < 4; ++i) {
-                    float scale = (i < 2 ? of_rows.x : of_rows.y) * (i % 2 ? of_jobs.y : of_jobs.x);
-                    totals[m][n][i] += float(sums[n][i]) * scale;
-                }
+            if (OVERLAPS && stage.half == 0) return;
+            if (OVERLAPS) scale<1>({stage.codes, stage.rest, 0}, m, 0);
+            scale<0>(stage, m, own);
+        }
+    }
+
+    // Adds some `sums` to the totals, once only so many later products are `PENDING`.
+    template <int PENDING>
+    DEVICE void scale(HalfStage<Shape> stage, int m, int own) {
+        float2 of_rows = stage.row_scales(block.p.w, m);
+        await_products<PENDING>();
+        hold(sums[own]), hold(weights[own]);
+        UNROLL for (int n = 0; n < Shape::OCTETS; ++n) {
+            float2 of_jobs = stage.job_scales(n);
+            UNROLL for (int i = 0; i < 4; ++i) {
+                float of_row = i < 2 ? of_rows.x : of_rows.y,
+                      of_job = i % 2 ? of_jobs.y : of_jobs.x;
+                totals[m][n][i] += float(sums[own][n][i]) * of_row * of_job;
             }
         }
     }

@@ -60,6 +60,12 @@ DEVICE float output_gate(const Attention& p, int token, int head, int column) {
 // Scores are kept in powers of two, which the hardware has an instruction for.
 DEVICE float score_factor(const Attention& p) { return 1.44269504f * rsqrtf(p.head_size); }
 
+// From a value for query g to those for queries 2t and 2t + 1, in lane 4g + t.
+DEVICE float2 of_own_queries(float value, u32 own_lane) {
+    int first = own_lane % 4 * 8;
+    return {__shfl_sync(ALL_LANES, value, first), __shfl_sync(ALL_LANES, value, first + 4)};
+}
+
 // Takes one of a token's projected heads, counted over queries, keys and values, to F16. It is a
 // warp's job, set up in advance because that needs no input. `SIZE` bounds the head's size.
 template <int SIZE>
@@ -112,11 +118,16 @@ struct Head {
     // Writes `length` values, with column c at c ^ `swizzle`.
     DEVICE void write(u16* to, int length, int swizzle) const {
         float2 x[PAIRS];
-        float squares = 0, highest = 0;
         do {
             UNROLL for (int i = 0; i < PAIRS; ++i)
                 x[i] = {receive_if(true, sources[i][0]), receive_if(true, sources[i][1])};
         } while (mailbox.lacks(x));
+        write(x, to, length, swizzle);
+    }
+
+    // The same, given the values `x` that belong to its `sources`.
+    DEVICE void write(float2 (&x)[PAIRS], u16* to, int length, int swizzle) const {
+        float squares = 0, highest = 0;
         UNROLL for (int i = 0; i < PAIRS; ++i) {
             x[i] = {x[i].x * counts[i] + biases[i].x, x[i].y * counts[i] + biases[i].y};
             squares += x[i].x * x[i].x + x[i].y * x[i].y;

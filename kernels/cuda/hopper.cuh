@@ -35,8 +35,10 @@ DEVICE void arrive_expecting(u32 barrier, u32 bytes) {
                  : "memory");
 }
 
+// Waits for all commits of products but the latest `PENDING`.
+template <int PENDING = 0>
 DEVICE void await_products() {
-    asm volatile("//sm_90a wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    asm volatile("//sm_90a wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 #define OCTET(n) "+r"(c[n][0]), "+r"(c[n][1]), "+r"(c[n][2]), "+r"(c[n][3])
@@ -46,7 +48,11 @@ DEVICE void await_products() {
 // has piece c of row j at c ^ (j % 8).
 DEVICE u64 describe_codes(u32 codes, int step) {
     // From the top: that swizzle, 1024 bytes between each eight rows, and the address.
-    return (1ull << 62 | u64(1024 / 16) << 32 | 1 << 16 | codes / 16) + step * (32 / 16);
+    u64 descriptor;
+    asm("mov.b64 %0, {%1, %2};"
+        : "=l"(descriptor)
+        : "r"((1 << 16) + codes / 16 + step * (32 / 16)), "r"(1 << 30 | 1024 / 16));
+    return descriptor;
 }
 
 // Keeps the compiler from moving what computes or reads these registers past this place.
@@ -55,7 +61,26 @@ DEVICE void hold(T (&registers)[ROWS][4]) {
     UNROLL for (int i = 0; i < 4 * ROWS; ++i) asm volatile("" : "+r"(registers[i / 4][i % 4]));
 }
 
-// Starts a step of one tile and 64 jobs, or 128. It replaces `c`, unless it `adds` to it.
+// Starts a step of one tile and 16 to 128 jobs. It replaces `c`, unless it `adds` to it.
+DEVICE void start_step(int (&c)[2][4], const u32 (&a)[4], u64 codes, bool adds) {
+    asm volatile(
+        "{ .reg .pred adds; setp.ne.u32 adds, %13, 0;\n"
+        "//sm_90a wgmma.mma_async.sync.aligned.m64n16k32.s32.s8.s8 "
+        "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, adds;\n}"
+        : OCTET(0), OCTET(1)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(codes), "r"(u32(adds)));
+}
+
+DEVICE void start_step(int (&c)[4][4], const u32 (&a)[4], u64 codes, bool adds) {
+    asm volatile(
+        "{ .reg .pred adds; setp.ne.u32 adds, %21, 0;\n"
+        "//sm_90a wgmma.mma_async.sync.aligned.m64n32k32.s32.s8.s8 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+        "}, {%16, %17, %18, %19}, %20, adds;\n}"
+        : FOUR_OCTETS(0)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(codes), "r"(u32(adds)));
+}
+
 DEVICE void start_step(int (&c)[8][4], const u32 (&a)[4], u64 codes, bool adds) {
     asm volatile(
         "{ .reg .pred adds; setp.ne.u32 adds, %37, 0;\n"

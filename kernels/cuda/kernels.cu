@@ -1,6 +1,7 @@
 // Every kernel, as one module. `scripts/build-ptx` compiles this to `kernels.ptx`.
 //
 // Each kernel takes one struct, which `src/gpu/cuda/abi.rs` mirrors field for field.
+#include "attend_each.cuh"
 #include "attend_many.cuh"
 #include "delta_scan.cuh"
 #include "dense_many.cuh"
@@ -8,7 +9,6 @@
 #include "gemm.cuh"
 #include "pass.cuh"
 #include "probe.cuh"
-#include "rotate_round.cuh"
 #include "sample.cuh"
 
 // `abi.rs` asserts the same sizes.
@@ -16,13 +16,13 @@ static_assert(sizeof(Divisor) == 8);
 static_assert(sizeof(Input) == 40);
 static_assert(sizeof(Output) == 24);
 static_assert(sizeof(Ternary) == 64);
-static_assert(sizeof(Rounded) == 32);
-static_assert(sizeof(Gemv) == 192);
-static_assert(sizeof(Round) == 80);
+static_assert(sizeof(Rounded) == 40);
+static_assert(sizeof(Gemv) == 200);
+static_assert(sizeof(Round) == 88);
 static_assert(sizeof(Expand) == 88);
-static_assert(sizeof(Gemm) == 152);
-static_assert(sizeof(Parts) == 40);
-static_assert(sizeof(RotateRound) == 80);
+static_assert(sizeof(Gemm) == 168);
+static_assert(sizeof(Parts) == 48);
+static_assert(sizeof(RoundGroups) == 136);
 static_assert(sizeof(Dense) == 32);
 static_assert(sizeof(Stage) == 48);
 static_assert(sizeof(DenseProduct) == 80);
@@ -37,7 +37,7 @@ static_assert(sizeof(Cache) == 56);
 static_assert(sizeof(AttendOne) == 3736);
 static_assert(sizeof(AttendMany) == 1136);
 static_assert(sizeof(AttentionChunk) == 64);
-static_assert(sizeof(AttendEach) == 3752);
+static_assert(sizeof(AttendEach) == 3824);
 static_assert(sizeof(Mixture) == 88);
 static_assert(sizeof(Transform) == 72);
 static_assert(sizeof(Gating) == 32);
@@ -53,5 +53,6 @@ static_assert(sizeof(Probe) == 16);
 static_assert(sizeof(SpanResult) == 32);
 static_assert(sizeof(AttentionScratch) <= ATTENTION_SCRATCH_BYTES);
 static_assert(sizeof(DeltaFactors) == 544);
-static_assert(sizeof(DeltaScratch) == 1552);
+static_assert(sizeof(DeltaScratch) == 4752);
+static_assert(sizeof(DeferredUpdates) == 3200);
 static_assert(COUNTER_COPIES * sizeof(Counter) == 2048);

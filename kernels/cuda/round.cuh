@@ -17,6 +17,10 @@ DEVICE u32 four_codes(float4 x, float factor) {
                        __byte_perm(code(x.z), code(x.w), 0x40), 0x5410);
 }
 
+// The least that a group's largest magnitude is taken to be. Before a norm's gain, none is too
+// small to matter.
+DEVICE float least_range(bool is_normed) { return is_normed ? 1e-30f : 1e-5f; }
+
 // Where a code goes so that lane 4g + t of a GEMV finds its 16 of every 64 side by side.
 DEVICE int lane_order(int slot) { return (slot & ~60) | (slot & 12) << 2 | (slot & 48) >> 2; }
 
@@ -72,6 +76,19 @@ struct Rounded {
     float* token_scales;
     int codes_per_row;
     int rows;  // With the padding to whole blocks. Zero if they are not by group.
+    // If it is not zero, `token_scales` has so many terms for each row instead. Their sum is the
+    // mean square of a norm, with its epsilon.
+    int terms;
+
+    DEVICE float token_scale(int row) const {
+        if (terms == 0) return token_scales[row];
+        float sum = 0;
+        ROLLED for (int first = 0; first < terms; first += 8) {
+            UNROLL for (int i = first; i < first + 8; ++i)
+                sum += receive_if(i < terms, token_scales + row * terms + i);
+        }
+        return rsqrtf(sum);
+    }
 };
 
 struct Round {
@@ -160,8 +177,7 @@ struct Rounder {
         item.await();
         start_batch(0);
         other.set_up();
-        // Before a norm's gain no magnitude is too small to matter.
-        float smallest = in.norm ? 1e-30f : 1e-5f, highest = smallest, range = 0, squares = 0;
+        float smallest = least_range(in.norm), highest = smallest, range = 0, squares = 0;
         char* own_codes =
             to.codes + pinned(FORM == PLANES ? plane_place(own_thread) : to.place(own));
         float* own_scale = to.group_scales + item.warp * to.group_stride;

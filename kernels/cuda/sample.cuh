@@ -280,10 +280,13 @@ KERNEL(256) likeliest(const __grid_constant__ Likeliest p) {
     let_next_start();
     await_inputs();
     u64 best = 0;
-    UNROLL for (int i = 0; i < 8; ++i) {
-        u32 token = min((blockIdx.x * 8 + i) * 256 + threadIdx.x, u32(p.vocabulary - 1));
-        float logit = p.logits[blockIdx.y * p.vocabulary + token];
-        best = max(best, u64(fabsf(logit) <= -LOWEST ? ordered(logit) : ~0u) << 32 | ~token);
+    ROLLED for (u32 first = blockIdx.x * 8 * 256; first < p.vocabulary;
+                first += gridDim.x * 8 * 256) {
+        UNROLL for (int i = 0; i < 8; ++i) {
+            u32 token = min(first + i * 256 + threadIdx.x, u32(p.vocabulary - 1));
+            float logit = p.logits[blockIdx.y * p.vocabulary + token];
+            best = max(best, u64(fabsf(logit) <= -LOWEST ? ordered(logit) : ~0u) << 32 | ~token);
+        }
     }
     UNROLL for (int gap = 16; gap > 0; gap /= 2)
         best = max(best, __shfl_xor_sync(ALL_LANES, best, gap));

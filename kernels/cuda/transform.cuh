@@ -31,6 +31,22 @@ DEVICE float4 rotate_group(float4 x, int own) {
     return x;
 }
 
+// The later stages: a `piece` of the result is a signed sum of all `count` that `rotate_group`
+// gave.
+DEVICE float4 join_pieces(const float4* pieces, int piece, int count) {
+    float4 sum = {};
+    ROLLED for (int base = 0; base < count; base += 8) {
+        UNROLL for (int i = 0; i < 8; ++i) {
+            float4 part = base + i < count ? pieces[(base + i) * 32 + lane()] : float4{};
+            // The parity goes straight into the sign bit of a 1.
+            float sign = __uint_as_float(__popc((base + i) & piece) << 31 | 0x3f800000);
+            sum = {fmaf(part.x, sign, sum.x), fmaf(part.y, sign, sum.y), fmaf(part.z, sign, sum.z),
+                   fmaf(part.w, sign, sum.w)};
+        }
+    }
+    return sum;
+}
+
 namespace steps {
 
 // A work item takes a row through both its norms.
@@ -57,7 +73,7 @@ DEVICE void norm_twice(const Transform& p, const WorkItem& item) {
 // A work item takes one block of the rotation in one row. Without a norm it may work in place.
 //
 // A warp has a piece of 128 columns, four in each lane, so the first two stages are within a lane
-// and the next five are shuffles. A piece of the result is then a signed sum of all pieces.
+// and the next five are shuffles.
 DEVICE void rotate_rows(const Transform& p, const WorkItem& item) {
     float4* pieces = reinterpret_cast<float4*>(item.scratch);
     const Input& in = p.in;
@@ -85,16 +101,7 @@ DEVICE void rotate_rows(const Transform& p, const WorkItem& item) {
     sync_workers();
 
     ROLLED for (int piece = item.warp; piece < count; piece += WORKER_WARPS) {
-        float4 sum = {};
-        ROLLED for (int base = 0; base < count; base += 8) {
-            UNROLL for (int i = 0; i < 8; ++i) {
-                float4 part = base + i < count ? pieces[(base + i) * 32 + lane()] : float4{};
-                // The parity goes straight into the sign bit of a 1.
-                float sign = __uint_as_float(__popc((base + i) & piece) << 31 | 0x3f800000);
-                sum = {fmaf(part.x, sign, sum.x), fmaf(part.y, sign, sum.y),
-                       fmaf(part.z, sign, sum.z), fmaf(part.w, sign, sum.w)};
-            }
-        }
+        float4 sum = join_pieces(pieces, piece, count);
         int place = piece * 128 + lane() * 4;
         sum = sum * (norm_gain(in) * rsqrtf(p.block));
         if (p.signs_last) sum = sum * four_of(p.weights, place);

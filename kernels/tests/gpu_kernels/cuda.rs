@@ -92,6 +92,18 @@ fn gpu_sums_are_exact_over_ragged_shapes_and_scale_grids() {
     }
 }
 
+/// On four processors, these take each of Hopper's kernels, and leave tiles over from whole waves.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_sums_are_exact_however_a_gemm_is_planned() {
+    let card = open_as(|card| Card { processors: 4, ..card });
+    for tokens in [12, 30, 64, 250] {
+        for rows in [130, 760, 1030] {
+            assert_exact(&card, &GROUPINGS, whole_operands([tokens, rows, 10_240], 128));
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn gpu_sums_are_exact_for_all_zeros_no_zeros_and_extreme_activations() {
@@ -166,7 +178,7 @@ fn gpu_rotates_blocks_of_every_size_as_the_hadamard_matrix_does() {
 fn gpu_a_batch_is_rotated_and_rounded_as_its_tokens_are_alone() {
     let mut random = Rng::with_seed(2);
     let mut gpu = open().with(Activations::Group128);
-    for (columns, is_normed) in [(1024, false), (5120, true), (35 << 10, true)] {
+    for (columns, is_normed) in [(1024, false), (4096, false), (5120, true), (35 << 10, true)] {
         let tensor = ternary(&mut random, &[40, columns], 128, |own| 0.5 + own.f32());
         let matrix = load(&gpu, &[&tensor], false, ComputeLayout::TwoBit);
         let signs: Vec<f32> = floats(&mut random, columns).into_iter().map(f32::signum).collect();

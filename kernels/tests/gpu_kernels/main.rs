@@ -2,6 +2,7 @@
 //! pass, and each device's module runs them at sizes that reach all its kernels.
 
 mod cuda;
+mod joined;
 mod products;
 mod sample;
 mod steps;

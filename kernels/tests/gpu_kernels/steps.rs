@@ -109,6 +109,30 @@ pub fn attention<D: Device>(device: &D, cases: &[(usize, Option<usize>)]) {
                 assert_close(found, &expected, 1e-2, (size, window, token));
             }
         }
+
+        // Single tokens of many sequences, for which the one cache stands in. Each writes to it
+        // what it holds already.
+        for count in [9, 40] {
+            let tokens: Vec<usize> = (0..count).map(|row| row * row * 7 / 16).collect();
+            let chunk = |(row, &position)| Chunk { rows: row..row + 1, position, ropes: &ropes };
+            let chunks = || tokens.iter().enumerate().map(chunk);
+            embed(
+                &mut gpu,
+                &dense(&[1, 1], &[0.0]),
+                None,
+                &vec![0; count],
+                &Vec::from_iter(chunks()),
+            );
+            let rows = tokens.iter().flat_map(|token| &projected[token * width..][..width]);
+            let input = gpu.upload(&Vec::from_iter(rows.copied())).unwrap();
+            let sequences = &Vec::from_iter(chunks().map(|chunk| (chunk, &cache)));
+            gpu.attend(&heads, MixerIo { sequences, projected: &input, out: &mut out }).unwrap();
+            let found = download(&gpu, &out, count * queries * size);
+            for (&token, found) in tokens.iter().zip(found.chunks(queries * size)) {
+                let expected: Vec<f32> = (0..queries).flat_map(|h| expected(token, h)).collect();
+                assert_close(found, &expected, 1e-2, (size, window, count, token));
+            }
+        }
     }
 }
 

@@ -62,6 +62,9 @@ fn sums_are_exact_for_tall_and_wide_matrices_and_small_batches() {
     for [rows, columns] in [[40_001, 132], [20_001, 2052], [70, 6912], [19, 12_288], [19, 50_000]] {
         assert_exact(&adapter, [1, rows, columns], 128);
     }
+    // Batches whose slices take several segments, and unequal numbers of them.
+    assert_exact(&adapter, [70, 150, 1408], 128);
+    assert_exact(&adapter, [33, 70, 2304], 2304);
     assert_exact(&meagre, [1, 4001, 6912], 6912);
     assert_exact(&meagre, [2, 4001, 900], 128);
     assert_exact(&meagre, [3, 33, 20], 1);

@@ -26,7 +26,6 @@ pub const LARGEST_HEAD: usize = 256;
 pub const ROUND: usize = 16 * WORKER_WARPS;
 pub const SPAN_RESULT_BYTES: usize = 32;
 pub const ATTENTION_SCRATCH_BYTES: usize = 10 << 10;
-pub const ATTENTION_STAGE_BYTES: usize = 16 << 10;
 pub const COUNTER_BYTES: usize = 2048;
 pub const PASS_STEP_BYTES: usize = 32_704;
 pub const SWEEP: usize = 512;
@@ -35,15 +34,19 @@ pub const MOST_SEQUENCES: usize = 64;
 pub const MOST_CHUNKS: usize = 16;
 pub const ATTENTION_TILE: usize = 64;
 pub const FUSED_BLOCK: usize = 1024;
-pub const ROTATING_WARPS: usize = 20;
+pub const MOST_SLICES: usize = 3;
+pub const MOST_SPLITS: usize = 8;
+pub const WARP_STAGES: usize = 3;
 pub const MANY_TILES: usize = 2;
 pub const MANY_JOBS: usize = 32;
 pub const DELTA_TILE: usize = 8;
 pub const DELTA_FACTOR_BYTES: usize = 544;
-pub const DELTA_SCRATCH_BYTES: usize = 1552;
+pub const DELTA_SCRATCH_BYTES: usize = 4752;
+pub const DEFERRED_BYTES: usize = 3200;
 pub const DELTA_SIZE: usize = 128;
 pub const MOST_TAPS: usize = 4;
-pub const DELTA_STATE: usize = DELTA_SIZE * DELTA_SIZE + (MOST_TAPS - 1) * 3 * DELTA_SIZE;
+pub const DELTA_STATE: usize =
+    DELTA_SIZE * DELTA_SIZE + (MOST_TAPS - 1) * 3 * DELTA_SIZE + DEFERRED_BYTES / 4;
 
 /// Where C++ pads a struct to its alignment. Naming it lets a struct be compared as bytes.
 type Padding = u32;
@@ -75,23 +78,23 @@ structs! {
         records, starts, row_scales, scales, slots, step_groups: Address;
         tiles, records_per_tile, scale_bytes, half_scales: u32;
     }
-    Rounded, 32 { codes, group_scales, token_scales: Address; codes_per_row, rows: u32; }
-    Gemv, 192 {
+    Rounded, 40 { codes, group_scales, token_scales: Address; codes_per_row, rows, terms: u32; padding: Padding; }
+    Gemv, 200 {
         w: Ternary; input: Input; out: Output; experts: Address;
         jobs, least_tiles, larger_shares: u32;
         records_per_tile: Divisor;
         padding: Padding;
         rounded: Rounded;
     }
-    Round, 80 { input: Input; rounded: Rounded; slots: Address; }
-    RotateRound, 80 { input: Input; rounded: Rounded; signs: Address; }
+    Round, 88 { input: Input; rounded: Rounded; slots: Address; }
+    RoundGroups, 136 { input: Input; rounded: Rounded; signs: Address; parts: Parts; }
     Expand, 88 { w: Ternary; two_bit: Address; first_record, records: u64; }
-    Gemm, 152 {
+    Gemm, 168 {
         w: Ternary; rounded: Rounded; out: Output;
         queues, queue_lengths: Address;
-        jobs, jobs_per_row, first_expert, splits: u32;
+        jobs, jobs_per_row, first_expert, splits, is_expanded: u32; padding: Padding;
     }
-    Parts, 40 { sums: Address; out: Output; tiles, splits: u32; }
+    Parts, 48 { sums: Address; out: Output; tiles, splits, jobs: u32; padding: Padding; }
     Dense, 32 { rows: Address; row_bytes: u64; tiles, columns, encoding: u32; padding: Padding; }
     Stage, 48 { input: Input; staged: Address; }
     DenseProduct, 80 { w: Dense; out: Output; staged, experts: Address; jobs, jobs_per_row: u32; }
@@ -122,7 +125,7 @@ structs! {
         padding: Padding;
         caches: [Cache; MOST_SEQUENCES];
     }
-    AttendEach, 3752 { all: AttendOne; width: Divisor; items, stages: u32; }
+    AttendEach, 3824 { all: AttendOne; parts: Parts; rounded: Rounded; }
     AttentionChunk, 64 { cache: Cache; tokens, first_tile: u32; }
     AttendMany, 1136 { shared: Attention; queries: Address; chunks: [AttentionChunk; MOST_CHUNKS]; }
     Mixture, 88 {
@@ -191,6 +194,11 @@ impl Launch {
     ) -> Self {
         let argument = bytemuck::bytes_of(argument).to_vec();
         Self { kernel, grid, threads, shared_bytes: 0, needs_cache: false, argument }
+    }
+
+    /// Its argument, which must be a `T`.
+    pub fn argument<T: Pod>(&self) -> T {
+        bytemuck::pod_read_unaligned(&self.argument)
     }
 
     pub fn with_shared(self, shared_bytes: usize) -> Self {

@@ -3,25 +3,24 @@
 use tritpack_ternary::{Attention as Spec, Pairing, Result};
 
 use super::abi::{
-    self, ATTENTION_SCRATCH_BYTES, ATTENTION_STAGE_BYTES as STAGE_BYTES, ATTENTION_TILE, Address,
-    Launch, MOST_SEQUENCES, MOST_STAGES, QUERIES, ROUND, SPAN_RESULT_BYTES, WORKERS,
+    self, ATTENTION_SCRATCH_BYTES, ATTENTION_TILE, Address, Launch, MOST_SEQUENCES, QUERIES, ROUND,
+    SPAN_RESULT_BYTES, WORKERS,
 };
-use super::chunks;
 use super::mailbox::{Accesses, floats};
 use super::pass::FEW_TOKENS;
 use super::step::{Kind, Step};
-use super::{Buffer, Card, Cuda, Handle};
+use super::{Buffer, Cuda, Handle, attend_each, chunks};
 use crate::gpu::{Chunk, Heads, LayerState, MixerIo, StateShape, unsupported_shape};
 
-/// The head sizes that a prompt's kernels are compiled for, each with its kernels for storing and
-/// for attending. A smaller head is padded in registers.
-const KERNELS: [(usize, [&str; 2]); 3] = [
-    (64, ["store_heads_64", "attend_many_64"]),
-    (128, ["store_heads_128", "attend_many_128"]),
-    (abi::LARGEST_HEAD, ["store_heads_256", "attend_many_256"]),
+/// The head sizes that a large batch's kernels are compiled for, each with its kernels for storing a
+/// prompt's heads, for attending in a prompt and for single tokens. A smaller head is padded.
+const KERNELS: [(usize, [&str; 3]); 3] = [
+    (64, ["store_heads_64", "attend_many_64", "attend_each_64"]),
+    (128, ["store_heads_128", "attend_many_128", "attend_each_128"]),
+    (abi::LARGEST_HEAD, ["store_heads_256", "attend_many_256", "attend_each_256"]),
 ];
 
-fn kernels(spec: &Spec) -> Result<[&'static str; 2]> {
+fn kernels(spec: &Spec) -> Result<[&'static str; 3]> {
     let size = spec.head_size;
     // The kernels take a head's values in pairs, whether or not rope rotates them.
     let fitting = KERNELS.into_iter().find(|&(padded, _)| size <= padded && size.is_multiple_of(2));
@@ -40,6 +39,9 @@ pub(super) fn check(spec: &Spec) -> Result<()> {
 fn stride(spec: &Spec) -> usize {
     spec.head_size.next_multiple_of(16)
 }
+
+/// What a stage of a pass's ring holds of the cache.
+const STAGE_BYTES: usize = 16 << 10;
 
 /// One block takes all the keys that a token sees if they are no more bytes than this. They and
 /// their values then about fit the ring, and merging spans would cost more than it saves.
@@ -136,8 +138,11 @@ impl AttentionScratch {
         self.attend_many(spec, shared, &prompts)?;
         for caches in singles.chunks(MOST_SEQUENCES) {
             let (argument, grid) = self.attend_one(spec, shared, caches)?;
-            if rows > FEW_TOKENS {
-                self.handle.launch(attend_each(self.handle.card(), argument, grid));
+            // Few long sequences are cut into spans, which only a pass can join.
+            if rows > FEW_TOKENS && argument.caches.iter().all(|cache| cache.spans <= 1) {
+                let [.., kernel] = kernels(spec)?;
+                let sizes = [rows, spec.projected()];
+                attend_each::launch(&self.handle, kernel, argument, caches.len(), sizes);
                 continue;
             }
             let input = floats(shared.projected, rows * spec.projected());
@@ -203,7 +208,7 @@ impl AttentionScratch {
         shared: abi::Attention,
         prompts: &[(abi::Cache, usize)],
     ) -> Result<()> {
-        let [store, attend] = kernels(spec)?;
+        let [store, attend, _] = kernels(spec)?;
         let rows = prompts.last().map_or(0, |(cache, tokens)| cache.first_row as usize + tokens);
         let queries = self.queries.reserve(rows * spec.heads * stride(spec))?;
         let chunk = |cache, tokens, first_tile| abi::AttentionChunk { cache, tokens, first_tile };
@@ -216,17 +221,4 @@ impl AttentionScratch {
         }
         Ok(())
     }
-}
-
-/// The work items of `all` as a kernel of their own, with as long a ring as the card has room for.
-fn attend_each(card: &Card, all: abi::AttendOne, [width, height]: [usize; 2]) -> Launch {
-    // The kernel's barriers take less than the spare kilobyte.
-    let stages =
-        ((card.shared_bytes - 1024 - ATTENTION_SCRATCH_BYTES) / STAGE_BYTES).min(MOST_STAGES);
-    let items = width * height;
-    let argument =
-        abi::AttendEach { all, width: width.into(), items: items as u32, stages: stages as u32 };
-    // The last warp fills the ring.
-    Launch::new("attend_each", [items.min(card.processors), 1, 1], WORKERS + 32, &argument)
-        .with_shared(ATTENTION_SCRATCH_BYTES + stages * STAGE_BYTES)
 }

@@ -144,7 +144,10 @@ impl Batch {
             best: self.tokens.span(first, 2 * rows),
             vocabulary: vocabulary as u64,
         };
-        let grid = [vocabulary.div_ceil(8 * 256), rows, 1];
+        // Eight blocks fill a processor.
+        let blocks =
+            (8 * self.handle.card().processors / rows).clamp(1, vocabulary.div_ceil(8 * 256));
+        let grid = [blocks, rows, 1];
         self.handle.launch(Launch::new("likeliest", grid, 256, &argument));
         let mut words = vec![0; self.unused_keys.start];
         self.tokens.read(&mut words)?;

@@ -174,7 +174,9 @@ impl DenseMatrix {
         } else if jobs > FEW_TOKENS && 2 * large_blocks >= projector.handle.card().processors {
             (self.kernels[2], large_blocks, 256)
         } else {
-            (self.kernels[1], tiles * jobs.div_ceil(4), 128)
+            let blocks = tiles * jobs.div_ceil(4);
+            let is_sliced = blocks <= projector.handle.card().processors;
+            (self.kernels[1], blocks, 128 * if is_sliced { abi::MOST_SLICES } else { 1 })
         };
         let experts = routes.experts;
         let jobs_per_row = input.jobs_per_row.value;

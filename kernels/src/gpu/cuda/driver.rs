@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError, result};
 use tritpack_ternary::{Band, Code, Error, Result};
 
-use super::abi::Address;
+use super::abi::{Address, Launch};
 use super::queue::Queue;
 use super::step::Work;
 use crate::gpu::out_of_memory;
@@ -206,9 +206,15 @@ impl Handle {
         self.queue().let_next_overlap();
     }
 
+    /// Takes the last launch back if it still waits and `is_wanted`, for a caller that will see to
+    /// its work.
+    pub(super) fn withdraw(&self, is_wanted: impl FnOnce(&Launch) -> bool) -> Option<Launch> {
+        self.queue().withdraw(is_wanted)
+    }
+
     /// Has the device begin on the work so far, which it otherwise does when a result is wanted.
     pub(super) fn start(&self) -> Result<()> {
-        self.with_stream(|_| Ok(()))
+        self.queue().submit().map_err(fault)
     }
 
     /// Has the driver compile the kernels, or fetch them from its cache.
@@ -222,7 +228,7 @@ impl Handle {
         work: impl FnOnce(&Arc<CudaStream>) -> Result<R, DriverError>,
     ) -> Result<R> {
         let mut queue = self.queue();
-        queue.submit().and_then(|()| work(&self.0.stream)).map_err(fault)
+        queue.drain().and_then(|()| work(&self.0.stream)).map_err(fault)
     }
 
     /// Waits for all work so far.

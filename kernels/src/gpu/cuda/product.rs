@@ -1,8 +1,10 @@
 //! What a product needs besides its matrix: its input, its output and scratch memory.
 
+use std::ops::Range;
+
 use tritpack_ternary::{Activations, Nonlinearity, Result};
 
-use super::abi::{self, Address};
+use super::abi::{self, Address, TILE};
 use super::mailbox::{Accesses, floats};
 use super::{Buffer, Handle};
 use crate::gpu::Finish;
@@ -22,6 +24,21 @@ pub(super) fn output(
         Finish::Gate(Nonlinearity::ClampedSilu(limit)) => (out.reserve(rows * width)?, 4, limit),
     };
     Ok(abi::Output { values, width: width as u32, stride: width as u32, finish, factor })
+}
+
+impl abi::Output {
+    /// Whether it stores the sums as they are.
+    pub(super) fn is_plain(&self) -> bool {
+        (self.finish, self.factor) == (0, 1.0)
+    }
+
+    /// The values that come of these `tiles`. A gated one gives half as many as it has rows.
+    pub(super) fn narrowed(self, tiles: &Range<usize>) -> Self {
+        let rows = if self.finish >= 2 { TILE / 2 } else { TILE };
+        let [first, end] =
+            [tiles.start, tiles.end].map(|tile| self.width.min((tile * rows) as u32));
+        Self { values: floats(self.values, first as usize).end, width: end - first, ..self }
+    }
 }
 
 /// Which expert each job goes to. All null for a matrix without experts.

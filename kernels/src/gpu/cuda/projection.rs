@@ -4,6 +4,7 @@ use tritpack_ternary::{Activations, Result};
 
 use super::abi::{self, FUSED_BLOCK, WORKERS};
 use super::matrix::{Kind, Matrix};
+use super::pass::FEW_TOKENS;
 use super::product::{Product, Projector, Routes, output};
 use super::step::{self, Step};
 use super::{Buffer, Cuda};
@@ -43,8 +44,13 @@ impl Projector {
         out: abi::Output,
     ) -> Result<()> {
         let tokens = input.rows;
-        // A delta-net's small dense matrix comes last, and so gets to run beside a transform.
-        for (index, &branch) in branches.iter().enumerate().rev() {
+        // A delta-net's small dense matrix is its last branch. In a pass it goes first, to run beside
+        // a transform. In a large batch the rounding goes first, to end the product before it.
+        let mut order: Vec<_> = branches.iter().enumerate().collect();
+        if tokens <= FEW_TOKENS {
+            order.reverse();
+        }
+        for (index, &branch) in order {
             let earlier: usize = branches[..index].iter().map(|own| own.matrix.outputs).sum();
             let out = abi::Output {
                 values: out.values + (earlier * size_of::<f32>()) as abi::Address,
@@ -56,7 +62,7 @@ impl Projector {
             self.multiply(branch, product)?;
             let uses_scratch =
                 branch.transform.is_some() || matches!(branch.matrix.kind, Kind::Ternary(_));
-            if index > 0 && !uses_scratch {
+            if tokens <= FEW_TOKENS && index > 0 && !uses_scratch {
                 self.handle.let_next_overlap();
             }
         }
@@ -88,13 +94,11 @@ impl Projector {
         if let (Some(Transform::Rotation(rotation)), Kind::Ternary(matrix)) =
             (branch.transform, &branch.matrix.kind)
             && rotation.block == FUSED_BLOCK
-            && self.activations != Activations::Token
-            && !matrix.cuts.padded
+            && matrix.has_whole_groups(&product)
             && matrix.needs_gemm(product.tokens)
         {
             let signs = rotation.signs.device.span(0, branch.matrix.columns);
-            let rounded = matrix.room_by_group(self, product.rows())?;
-            self.handle.launch(matrix.rotate_and_round(&product, signs, rounded));
+            let rounded = matrix.round_by_group(self, &product, Some(signs))?;
             return matrix.gemm(self, &product, rounded);
         }
         if let Some(transform) = branch.transform {

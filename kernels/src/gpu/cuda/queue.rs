@@ -36,6 +36,8 @@ pub(super) struct Queue {
     module: Option<Arc<CudaModule>>,
     functions: HashMap<&'static str, CudaFunction>,
     pending: Vec<Work>,
+    /// How the next kernel starts, unless it is a pass.
+    next_start: Start,
     /// The counters and the mailbox of [`PassSyncMemory`], once a pass has needed them.
     sync_memory: Option<[CudaSlice<u8>; 2]>,
     /// Whether the device has yet to refuse a pass. One that is shared or partitioned may.
@@ -50,6 +52,7 @@ impl Queue {
             module: None,
             functions: HashMap::new(),
             pending: Vec::new(),
+            next_start: Start::InOrder,
             sync_memory: None,
             has_room_for_passes: true,
         }
@@ -63,24 +66,38 @@ impl Queue {
         self.pending.last_mut().into_iter().for_each(Work::let_next_overlap);
     }
 
+    /// Takes the last launch back, if the device has not been given it and it `is_wanted`.
+    pub fn withdraw(&mut self, is_wanted: impl FnOnce(&Launch) -> bool) -> Option<Launch> {
+        match self.pending.pop_if(|last| matches!(last, Work::Launch(own) if is_wanted(own)))? {
+            Work::Launch(launch) => Some(launch),
+            Work::Step(_) => None,
+        }
+    }
+
     /// Hands the pending launches to the device.
     pub fn submit(&mut self) -> Result<()> {
         self.stream.context().bind_to_thread()?;
-        // The first waits for everything before it, which the others may therefore read early.
-        let mut start = Start::InOrder;
         for planned in plan(mem::take(&mut self.pending), &self.card) {
-            start = match planned {
+            let start = mem::replace(&mut self.next_start, Start::InOrder);
+            match planned {
                 Planned::Launch(launch) => {
                     self.launch(&launch, start)?;
-                    if self.card.overlaps_kernels() { Start::Early } else { Start::InOrder }
+                    if self.card.overlaps_kernels() {
+                        self.next_start = Start::Early;
+                    }
                 }
-                Planned::Pass(pass) => {
-                    self.launch_pass(pass)?;
-                    Start::InOrder
-                }
-            };
+                Planned::Pass(pass) => self.launch_pass(pass)?,
+            }
         }
         Ok(())
+    }
+
+    /// The same, before other work goes to the stream. The next kernel then waits for everything
+    /// before it, which later ones may therefore read early.
+    pub fn drain(&mut self) -> Result<()> {
+        let outcome = self.submit();
+        self.next_start = Start::InOrder;
+        outcome
     }
 
     pub fn module(&mut self) -> Result<&Arc<CudaModule>> {

@@ -5,7 +5,8 @@ use std::ops::Range;
 use tritpack_ternary::Result;
 
 use super::abi::{self, Address, FUSED_BLOCK, GROUP, Launch};
-use super::gemm::MOST_JOBS;
+use super::attend_each;
+use super::gemm_plan::MOST_JOBS;
 use super::mailbox::Accesses;
 use super::product::{Product, Projector};
 use super::step::{Kind, Step};
@@ -25,15 +26,20 @@ impl abi::Rounded {
 }
 
 impl TernaryMatrix {
+    /// The blocks that `round_groups` cuts a row into.
+    fn fused_blocks(&self) -> usize {
+        self.cuts.slots.div_ceil(FUSED_BLOCK)
+    }
+
     /// Room for `rows` one after another, as a GEMV takes them.
     pub fn room_by_row(&self, projector: &mut Projector, rows: usize) -> Result<abi::Rounded> {
         Ok(abi::Rounded {
             codes: projector.codes.reserve(rows * self.cuts.slots)?,
             // There is one for every activation group, and for those that padding makes up.
             group_scales: projector.group_scales.reserve(rows * self.cuts.slots / GROUP)?,
-            token_scales: projector.token_scales.reserve(rows)?,
+            token_scales: projector.token_scales.reserve(rows * self.fused_blocks())?,
             codes_per_row: self.cuts.slots as u32,
-            rows: 0,
+            ..Default::default()
         })
     }
 
@@ -44,25 +50,58 @@ impl TernaryMatrix {
     }
 
     pub fn round(&self, product: &Product, rounded: abi::Rounded) -> Step {
-        let argument = abi::Round { input: product.input, rounded, slots: self.abi.slots };
+        // Where nothing joins the groups of a row, its slabs go to blocks of their own, as rows.
+        const SLAB: u32 = 4 * abi::WORKERS as u32;
+        let mut argument = abi::Round { input: product.input, rounded, slots: self.abi.slots };
+        let abi::Input { columns, norm, .. } = product.input;
+        if self.has_whole_groups(product) && norm == 0 && columns.is_multiple_of(SLAB) {
+            (argument.input.columns, argument.rounded.codes_per_row) = (SLAB, SLAB);
+        }
+        let rows = product.rows() * (columns / argument.input.columns) as usize;
         let accesses = Accesses {
             receives: !self.cuts.padded,
             output: rounded.code_addresses(product.rows()),
             posts: false,
             ..product.accesses()
         };
-        Step::new(Kind::RoundRows, [product.rows(), 1], &argument).with_accesses(accesses)
+        Step::new(Kind::RoundRows, [rows, 1], &argument).with_accesses(accesses)
     }
 
-    /// The same after a rotation with these `signs`, in blocks of [`FUSED_BLOCK`].
-    pub fn rotate_and_round(
+    /// Whether [`Self::round_by_group`] can also rotate the input, in blocks of [`FUSED_BLOCK`].
+    pub fn has_whole_groups(&self, product: &Product) -> bool {
+        product.input.per_token == 0 && !self.cuts.padded
+    }
+
+    /// Rounds a GEMM's input, after a rotation if there are `signs`.
+    pub fn round_by_group(
         &self,
+        projector: &mut Projector,
         product: &Product,
-        signs: Address,
-        rounded: abi::Rounded,
-    ) -> Launch {
-        let warps = (self.cuts.slots / FUSED_BLOCK).min(abi::ROTATING_WARPS);
-        let argument = abi::RotateRound { input: product.input, rounded, signs };
-        Launch::new("rotate_and_round", [product.rows(), 1, 1], 32 * warps, &argument)
+        signs: Option<Address>,
+    ) -> Result<abi::Rounded> {
+        let (input, rows) = (product.input, product.rows());
+        let rounded = self.room_by_group(projector, rows)?;
+        let handle = &projector.handle;
+        if !self.has_whole_groups(product) {
+            handle.launch(self.round(product, rounded));
+            return Ok(rounded);
+        }
+        if signs.is_none() && attend_each::take_on_rounding(handle, &input, rows, rounded) {
+            return Ok(rounded);
+        }
+        let parts =
+            abi::Parts::take_over(handle, input.values, [rows, input.columns as usize], |_| true);
+        let terms = if input.norm == 0 { 0 } else { self.fused_blocks() as u32 };
+        let rounded = abi::Rounded { terms, ..rounded };
+        let argument = abi::RoundGroups {
+            input,
+            rounded,
+            signs: signs.unwrap_or(0),
+            parts: parts.unwrap_or_default(),
+        };
+        let kernel = if parts.is_some() { "add_parts_and_round" } else { "round_groups" };
+        let grid = [rows, self.fused_blocks(), 1];
+        handle.launch(Launch::new(kernel, grid, FUSED_BLOCK / 4, &argument));
+        Ok(rounded)
     }
 }

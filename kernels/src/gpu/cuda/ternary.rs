@@ -141,8 +141,7 @@ impl TernaryMatrix {
                 return Ok(());
             }
         }
-        let rounded = self.room_by_group(projector, product.rows())?;
-        handle.launch(self.round(product, rounded));
+        let rounded = self.round_by_group(projector, product, None)?;
         self.gemm(projector, product, rounded)
     }
 }
