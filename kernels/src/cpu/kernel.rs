@@ -49,6 +49,13 @@ macro_rules! kernels {
                 }
             }
 
+            pub(crate) fn is_wide(self) -> bool {
+                match self.0 {
+                    Set::Scalar => Scalar::WIDE,
+                    $(#[cfg(target_arch = $target)] Set::$variant(_) => <$isa>::WIDE,)*
+                }
+            }
+
             /// Whether this CPU has a kernel with [`Isa::PREFERS_PAIRS`].
             pub(crate) fn any_prefers_pairs() -> bool {
                 let each = [

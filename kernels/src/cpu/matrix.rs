@@ -7,7 +7,7 @@ use tritpack_ternary::{Activations, Encoding, Progress, Result, Survey, Tensor};
 use crate::ComputeLayout;
 use crate::cpu::dense::DenseMatrix;
 use crate::cpu::q8::Q8Matrix;
-use crate::cpu::ternary::{Rounded, Segments, TernaryMatrix, tables};
+use crate::cpu::ternary::{FEW_TOKENS, Rounded, Segments, TernaryMatrix, tables};
 use crate::cpu::{Arena, Kernel, PANEL};
 
 /// Loads matrices into one arena, in one layout.
@@ -87,7 +87,8 @@ impl Matrix {
         const USUAL: usize = 4 * PANEL;
         let has_rows_for_tables = self.rows >= threads * tables::FEWEST_ROWS;
         match self.kind {
-            _ if inputs == 1 => Steps { least: USUAL, most: self.rows },
+            // These read each weight once, and lose time wherever a stream has to start again.
+            _ if inputs <= FEW_TOKENS => Steps { least: USUAL, most: self.rows },
             Kind::Ternary(_) if has_rows_for_tables && tables::looked_up(kernel, inputs) > 0 => {
                 // Four tasks for each thread are enough for all to finish together.
                 let task =

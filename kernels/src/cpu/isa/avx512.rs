@@ -92,7 +92,7 @@ impl<const ZEN5: bool> Isa for Avx512<ZEN5> {
             let biased = _mm512_xor_si512(weights, _mm512_set1_epi8(i8::MIN));
             _mm512_dpbusd_epi32(total, biased, _mm512_set1_epi32(cast(quad)))
         }
-        fn dot_pair(sum: __m512i, codes: [__m512i; 2], quads: [[i8; 4]; 2]) -> __m512i {
+        fn dot_pair(sum: __m512i, codes: [__m512i; 2], quads: &[[i8; 4]; 2]) -> __m512i {
             let unsigned = _mm512_add_epi8(codes[1], _mm512_set1_epi32(cast(quads[0])));
             let signed = _mm512_add_epi8(codes[0], _mm512_set1_epi32(cast(quads[1])));
             _mm512_dpbusd_epi32(sum, unsigned, signed)

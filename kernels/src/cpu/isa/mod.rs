@@ -92,7 +92,7 @@ pub(crate) trait Isa: Copy {
         self,
         _sum: Self::Partial,
         _codes: [Self::Bytes; 2],
-        _quads: [[i8; 4]; 2],
+        _quads: &[[i8; 4]; 2],
     ) -> Self::Partial {
         unreachable!("only kernels that prefer pairs are given any")
     }

@@ -20,12 +20,16 @@ mod paired;
 mod product;
 mod rounded;
 mod stream;
+mod streamed;
+mod sums;
 pub(crate) mod tables;
+mod tiled;
 
 use std::ops::Range;
 
 pub(crate) use product::{SCALES_AHEAD, accumulate};
 pub(crate) use rounded::Rounded;
+pub(crate) use streamed::FEW_TOKENS;
 use tritpack_ternary::Float;
 
 use crate::cpu::memory::Piece;

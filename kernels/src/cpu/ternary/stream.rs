@@ -1,7 +1,5 @@
 //! Reads the blocks of either layout, one after another, as 2-bit blocks in registers.
 
-use std::ops::Range;
-
 use bytemuck::{Pod, Zeroable, cast, cast_slice};
 
 use super::{BLOCK, Segment, TernaryMatrix};
@@ -21,9 +19,6 @@ pub(super) trait Stream {
     #[inline(always)]
     fn begin(&mut self, _isa: impl Isa) {}
 
-    /// Asks for some `blocks`, counted from the next one.
-    fn prefetch(&self, isa: impl Isa, blocks: Range<usize>);
-
     /// The next block, as two vectors of 2-bit codes.
     fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 2];
 }
@@ -32,14 +27,6 @@ pub(super) trait Stream {
 pub(super) struct TwoBit<'a>(std::slice::Iter<'a, [[u8; 64]; 2]>);
 
 impl Stream for TwoBit<'_> {
-    #[inline(always)]
-    fn prefetch(&self, isa: impl Isa, blocks: Range<usize>) {
-        let next = self.0.as_slice().as_ptr().cast::<u8>();
-        for line in 2 * blocks.start..2 * blocks.end {
-            isa.prefetch(next.wrapping_add(64 * line));
-        }
-    }
-
     #[inline(always)]
     fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 2] {
         let [first, second] = self.0.next().expect("the panel is whole");
@@ -80,14 +67,6 @@ impl Bitcos<'_> {
 }
 
 impl Stream for Bitcos<'_> {
-    #[inline(always)]
-    fn prefetch(&self, isa: impl Isa, blocks: Range<usize>) {
-        for block in blocks {
-            isa.prefetch(self.presence.as_ptr().wrapping_add(block).cast());
-            isa.prefetch(self.signs.as_ptr().wrapping_add(64 * block));
-        }
-    }
-
     #[inline(always)]
     fn begin(&mut self, isa: impl Isa) {
         for block in 0..AHEAD {
