@@ -95,7 +95,7 @@ impl Conversation {
                 is_wanted &= draft.take(event, &mut on_delta)?;
             }
         }
-        let generation = draft.finish(on_delta)?;
+        let generation = draft.finish(on_delta);
         self.chat = asked.answer(&generation);
         Ok(Turn { generation, reused_token_count })
     }

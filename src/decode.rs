@@ -187,7 +187,7 @@ impl Decoder {
 
     /// The text of `tokens`, without control tokens.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.tokenizer.decode(tokens)
+        Ok(self.tokenizer.decode(tokens))
     }
 
     /// The logits after each of `tokens`, row by row.

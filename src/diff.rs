@@ -43,7 +43,8 @@ pub fn diff(
             source.reads_mmproj = true;
             source.open(progress)
         };
-        let (mut first, mut second) = (open(a, false)?, open(b, false)?);
+        let (first, second) = rayon::join(|| open(a, false), || open(b, false));
+        let (mut first, mut second) = (first?, second?);
         // A file of weights only has its checkpoint's names.
         match (first.is_weights_only(), second.is_weights_only()) {
             (true, false) => second = open(b, true)?,

@@ -1,16 +1,14 @@
 //! A generation in the making, which shows its text as that becomes certain.
 
 use tritpack_runtime::Event;
-use tritpack_text::{Parts, Reader, Tokenizer};
+use tritpack_text::{Characters, Parts, Reader, Tokenizer};
 
 use crate::generate::Task;
 use crate::{Delta, Generation, Result};
 
 pub(crate) struct Draft<'a> {
     tokenizer: &'a Tokenizer,
-    stream: Box<dyn FnMut(u32) -> Result<String> + 'a>,
-    /// What `stream` has given.
-    streamed: String,
+    characters: Characters,
     is_chat: bool,
     reader: Reader,
     parts: Parts,
@@ -23,8 +21,7 @@ impl<'a> Draft<'a> {
     pub fn new(tokenizer: &'a Tokenizer, task: Task) -> Self {
         Self {
             tokenizer,
-            stream: Box::new(tokenizer.stream()),
-            streamed: String::new(),
+            characters: Characters::default(),
             is_chat: task.reader.is_some(),
             reader: task.reader.unwrap_or_default(),
             parts: Parts::default(),
@@ -43,8 +40,7 @@ impl<'a> Draft<'a> {
                 if self.tokenizer.is_stop(token) {
                     return Ok(true);
                 }
-                let mut text = (self.stream)(token)?;
-                self.streamed += &text;
+                let mut text = self.characters.push(&self.tokenizer.say(token), false);
                 if self.is_chat {
                     text += self.tokenizer.control_tag(token);
                 }
@@ -73,20 +69,17 @@ impl<'a> Draft<'a> {
     }
 
     /// Shows what is left of the text.
-    pub fn finish(mut self, on_delta: impl FnMut(Delta) -> bool) -> Result<Generation> {
-        let spoken = self.tokens.split(|&token| self.tokenizer.is_stop(token)).next();
-        let whole = self.tokenizer.decode(spoken.unwrap_or_default())?;
-        // Generation may have ended inside a character, which the stream was still holding back.
-        let rest = whole.strip_prefix(&self.streamed).unwrap_or_default();
-        self.show(rest, true, on_delta);
+    pub fn finish(mut self, on_delta: impl FnMut(Delta) -> bool) -> Generation {
+        let rest = self.characters.push(&[], true);
+        self.show(&rest, true, on_delta);
         let Parts { reasoning, content, calls } = self.parts;
-        Ok(Generation {
+        Generation {
             prompt_token_ids: self.prompt,
             token_ids: self.tokens,
-            text: if self.is_chat { content } else { whole },
+            text: content,
             reasoning_content: (!reasoning.is_empty()).then_some(reasoning),
             tool_calls: calls,
             logprobs: self.logprobs,
-        })
+        }
     }
 }

@@ -251,7 +251,7 @@ impl Decoder {
         work.complete(requests, |choice, event| {
             drafts[choice.request as usize].take(event, &mut on_delta)
         })?;
-        drafts.into_iter().map(|draft| draft.finish(&mut on_delta)).collect()
+        Ok(drafts.into_iter().map(|draft| draft.finish(&mut on_delta)).collect())
     }
 }
 

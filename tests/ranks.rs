@@ -22,7 +22,7 @@ fn mpirun(sandbox: &Sandbox, transport: &str, interface: &str) -> Command {
 }
 
 /// Starts so many ranks with each list of arguments.
-fn launch(sandbox: &Sandbox, groups: &[(usize, &[&str])]) -> Run {
+pub(crate) fn launch(sandbox: &Sandbox, groups: &[(usize, &[&str])]) -> Run {
     let mut command = mpirun(sandbox, "vader", "lo");
     for (index, (count, arguments)) in groups.iter().enumerate() {
         command

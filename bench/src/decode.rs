@@ -234,7 +234,7 @@ impl Passes<'_> {
                 progress.advance(piece.len() as u64)?;
                 let is_last = sequence.position() + piece.len() == prompt.len();
                 let wanted = if is_last { Wanted::Last } else { Wanted::None };
-                self.leave(depth - 1)?;
+                self.leave(self.runner.prompt_depth() - 1)?;
                 self.submit(
                     Batch::of(sequence, piece, wanted),
                     stream..stream + usize::from(is_last),

@@ -33,7 +33,11 @@ pub fn perplexity(
     let (depth, batch_size) = (runner.depth(), runner.batch_size());
     let in_flight = match depth {
         1 => batch_size / context,
-        _ => (depth * piece_length(tokens.len(), batch_size, depth)).div_ceil(context) + 1,
+        _ => {
+            (runner.prompt_depth() * piece_length(tokens.len(), batch_size, depth))
+                .div_ceil(context)
+                + 1
+        }
     };
     let slots = in_flight.clamp(1, MOST_WINDOWS * depth).min(windows.len()).min(batch_size);
     // They are added up in their own order, whichever ends first.

@@ -72,6 +72,11 @@ impl Runner {
         self.pipeline.stages.len()
     }
 
+    /// The same while there are only prompts. One more pass lets a rank go on while the next is late.
+    pub fn prompt_depth(&self) -> usize {
+        self.depth() + usize::from(self.depth() > 1)
+    }
+
     /// The first rank with each kind of device, if ranks divide the model by layers.
     pub fn distinct_ranks(&self) -> Option<&[usize]> {
         (self.pipeline.ranks.count() > 1).then_some(&self.capabilities.distinct_ranks)

@@ -3,10 +3,10 @@
 //! A token may end inside a character, or inside what will turn out to be a stop text. Both are
 //! held back, so that the pieces of a stream add up to the answer that is sent whole.
 
-use encoding_rs::{Decoder, UTF_8};
+use tritpack_text::Characters;
 
 pub(crate) struct Transcript {
-    decoder: Decoder,
+    characters: Characters,
     /// Text that a stop text may begin with.
     held: String,
     /// The characters so far, held ones included.
@@ -23,7 +23,7 @@ pub(crate) struct Release {
 
 impl Transcript {
     pub fn new() -> Self {
-        Self { decoder: UTF_8.new_decoder_without_bom_handling(), held: String::new(), length: 0 }
+        Self { characters: Characters::default(), held: String::new(), length: 0 }
     }
 
     /// The number of whole characters so far.
@@ -51,12 +51,9 @@ impl Transcript {
     }
 
     fn decode(&mut self, bytes: &[u8], is_last: bool) {
-        let start = self.held.len();
-        let most = self.decoder.max_utf8_buffer_length(bytes.len());
-        self.held.reserve(most.expect("a token is far shorter than the address space"));
-        // With that room it reads all the bytes. Invalid ones become U+FFFD.
-        let _ = self.decoder.decode_to_string(bytes, &mut self.held, is_last);
-        self.length += self.held[start..].chars().count();
+        let text = self.characters.push(bytes, is_last);
+        self.length += text.chars().count();
+        self.held += &text;
     }
 }
 

@@ -178,9 +178,10 @@ impl Encoding {
         let mut blocks = rows.chunks_exact(self.block_bytes);
         let is_finite = match self.row().1 {
             Scales::None => true,
-            Scales::Halves(offsets) => blocks.all(|block| {
-                let half = |&offset: &usize| u16::from_le_bytes([block[offset], block[offset + 1]]);
-                offsets.iter().map(half).all(|bits| bits & HALF_INFINITY != HALF_INFINITY)
+            // The exponent is all in a half's second byte.
+            Scales::Halves(offsets) => offsets.iter().all(|&offset| {
+                let exponent = |block: &[u8]| u16::from(block[offset + 1]) << 8 & HALF_INFINITY;
+                blocks.clone().map(exponent).max() != Some(HALF_INFINITY)
             }),
             Scales::Other(is_finite) => blocks.all(is_finite),
         };

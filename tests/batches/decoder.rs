@@ -1,9 +1,8 @@
 //! Several texts and log-probabilities, through the supported interface.
 
 use tritpack::{Context, DecodeOptions, Decoder, GenerateOptions, Source};
-use tritpack_text::Tokenizer;
 
-use super::{FAMILIES, open};
+use super::FAMILIES;
 use crate::support::{expected_logprobs, expected_tokens, testdata};
 
 fn decoder(model: &str) -> Decoder {
@@ -71,16 +70,4 @@ fn sequences_advance_together_to_the_logits_that_each_has_alone() {
     found
         .extend(decoder.advance(&mut [(&mut second, &b[150..]), (&mut first, &a[199..])]).unwrap());
     assert!(found == alone);
-}
-
-#[test]
-fn the_bytes_of_tokens_add_up_to_what_the_tokenizers_library_decodes() {
-    for model in ["bitnet", "onebit"] {
-        let tokenizer = Tokenizer::new(&open(model)).unwrap();
-        let text = tokenizer.encode("naïve \u{a0}\u{ad}\u{7f}\0 世界 🙂\n").unwrap();
-        for tokens in (0..512).map(|token| vec![token]).chain([text]) {
-            let bytes: Vec<u8> = tokens.iter().flat_map(|&token| tokenizer.say(token)).collect();
-            assert_eq!(String::from_utf8_lossy(&bytes), tokenizer.decode(&tokens).unwrap());
-        }
-    }
 }

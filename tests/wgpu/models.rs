@@ -141,3 +141,14 @@ fn an_unknown_adapter_and_a_cache_that_does_not_fit_are_errors() {
     let too_long = run("200000000", "").says("binds at most").says("fewer tokens");
     assert_eq!(too_long.json()["error"]["code"], "device_memory");
 }
+
+#[test]
+#[cfg(feature = "mpi")]
+#[ignore = "needs a wgpu adapter and Open MPI"]
+fn two_ranks_share_an_adapter_and_verify_beside_one_on_the_cpu() {
+    let sandbox = Sandbox::new();
+    let file = sandbox.convert("bonsai", "bitcos");
+    let on = |device| ["verify", &file, "--device", device];
+    let run = crate::ranks::launch(&sandbox, &[(2, &on("wgpu")), (1, &on("cpu"))]);
+    run.exits(0).says("on rank 1 (wgpu)").says("steps match the reference");
+}

@@ -14,4 +14,4 @@ pub use chat::{
 };
 pub use fields::{Fields, JsonAllowance, Outcome, Refusal};
 pub use matcher::{Grammars, Matcher};
-pub use tokenizer::{Tokenizer, probe_tokenizer};
+pub use tokenizer::{Characters, Tokenizer, probe_tokenizer};

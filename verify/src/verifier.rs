@@ -81,7 +81,7 @@ impl Verifier<'_> {
         // Building a large tokenizer takes one thread a while, which the weights can fill.
         let (reading, tokenizer) = rayon::join(
             || weights::check(file, &model, changed_model, self.ranks, self.progress),
-            || Tokenizer::new(&model),
+            || Tokenizer::new(&model).and_then(|own| own.prepare().map(|()| own)),
         );
         let reading = reading?;
         self.record(reading.structure);
@@ -198,7 +198,7 @@ impl Verifier<'_> {
             let (check, tokens) = decoding::sample(&mut decoder, prompt, stops, progress)?;
             self.record(check);
             sample =
-                Some(tokenizer.decode(&tokens)?.split_whitespace().collect::<Vec<_>>().join(" "));
+                Some(tokenizer.decode(&tokens).split_whitespace().collect::<Vec<_>>().join(" "));
         }
         self.record(sampling::check(decoder.runner(), &windows[0])?);
         // `layers` is made last, and listed before the measures because it can name their cause.

@@ -175,7 +175,8 @@ impl Scheduler {
             progress.advance(tokens as u64)?;
             let pass = Pass::submit(runner, &mut self.runs, lengths, self.masker.as_mut())?;
             self.in_flight.push_back(pass);
-            if self.in_flight.len() < depth {
+            let is_generating = self.runs.iter().any(Run::is_generating);
+            if self.in_flight.len() < if is_generating { depth } else { runner.prompt_depth() } {
                 return Ok(Vec::new());
             }
         }

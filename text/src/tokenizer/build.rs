@@ -2,10 +2,8 @@
 
 use std::collections::HashSet;
 
-use tokenizers::decoders::byte_fallback::ByteFallback;
-use tokenizers::decoders::fuse::Fuse;
 use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
-use tokenizers::normalizers::{NFC, Replace};
+use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::digits::Digits;
 use tokenizers::pre_tokenizers::punctuation::Punctuation;
@@ -13,8 +11,6 @@ use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, PreTokenizerWrapper, Result, SplitDelimiterBehavior, Tokenizer};
 use tritpack_ternary::{Segmenter, Step, TokenKind, Vocabulary};
-
-use super::words::SPACE;
 
 /// The start of every model. The library's cache of words belongs to the thread and outlives its
 /// model, so a process that opens many models would grow with each.
@@ -84,22 +80,18 @@ fn scored_merges(vocabulary: &Vocabulary, scores: &[f32], keep: impl Fn(&str) ->
     pairs.map(|(left, right)| (left.to_owned(), right.to_owned())).collect()
 }
 
-/// The stages around `model`. SentencePiece's spaces are left to [`super::words::cut`].
-pub(super) fn tokenizer(vocabulary: &Vocabulary, model: BPE) -> Result<Tokenizer> {
-    let mut tokenizer = Tokenizer::new(model);
-    match &vocabulary.segmenter {
-        Segmenter::BytePairs { split, nfc, .. } => {
-            let steps = split.steps.iter().map(pre_tokenizer).collect::<Result<_>>()?;
-            tokenizer.with_normalizer(nfc.then_some(NFC))?;
-            tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
-            tokenizer.with_decoder(Some(ByteLevel::default()));
-        }
-        Segmenter::Pieces { .. } => {
-            // The leading space is kept: what is decoded here continues a prompt.
-            let spaces = Replace::new(SPACE, " ")?;
-            let steps = vec![spaces.into(), ByteFallback::new().into(), Fuse::new().into()];
-            tokenizer.with_decoder(Some(tokenizers::decoders::sequence::Sequence::new(steps)));
-        }
+/// A model that is enough to cut texts into words.
+pub(super) fn only_added(vocabulary: &Vocabulary) -> Result<BPE> {
+    bpe().vocab_and_merges(ids(vocabulary, |_| false), Vec::new()).build()
+}
+
+/// The stages that cut texts into words. SentencePiece's spaces are left to [`super::words::cut`].
+pub(super) fn cutter(vocabulary: &Vocabulary) -> Result<Tokenizer> {
+    let mut tokenizer = Tokenizer::new(only_added(vocabulary)?);
+    if let Segmenter::BytePairs { split, nfc, .. } = &vocabulary.segmenter {
+        let steps = split.steps.iter().map(pre_tokenizer).collect::<Result<_>>()?;
+        tokenizer.with_normalizer(nfc.then_some(NFC))?;
+        tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
     }
     tokenizer.add_tokens(added_tokens(vocabulary).map(|(_, token)| token))?;
     Ok(tokenizer)

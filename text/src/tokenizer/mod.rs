@@ -2,6 +2,7 @@
 
 mod build;
 mod probe;
+mod reach;
 mod sentencepiece;
 pub(crate) mod spelling;
 mod stretches;
@@ -10,18 +11,26 @@ pub(crate) mod tests;
 mod words;
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use tokenizers::models::bpe::BPE;
 use tritpack_ternary::{Code, Error, Model, Result, Segmenter, TokenKind, Vocabulary};
 
 pub use self::probe::probe_tokenizer;
+use self::reach::Reach;
+pub use self::spelling::Characters;
 use self::words::Word;
 use crate::Grammars;
 use crate::chat::{self, Conventions, Rendered};
 
 /// A model's tokenizer.
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    cutter: tokenizers::Tokenizer,
+    /// The model with all tokens, which takes as long to build as a small LLM takes to load.
+    whole: OnceLock<Result<BPE>>,
+    /// How many times words were turned into tokens before there was one.
+    early_uses: AtomicUsize,
     vocabulary: Arc<Vocabulary>,
     /// The most bytes of a text that may pass without the end of a word.
     longest_word: usize,
@@ -49,14 +58,40 @@ impl Tokenizer {
     }
 
     fn of(vocabulary: Arc<Vocabulary>, logit_count: usize) -> Result<Self> {
-        let model = build::model(&vocabulary, |_| true).map_err(invalid)?;
         Ok(Self {
-            inner: build::tokenizer(&vocabulary, model).map_err(invalid)?,
+            cutter: build::cutter(&vocabulary).map_err(invalid)?,
+            whole: OnceLock::new(),
+            early_uses: AtomicUsize::new(0),
             longest_word: stretches::MOST_BYTES,
             conventions: OnceLock::new(),
             grammars: Arc::new(Grammars::new(vocabulary.clone(), logit_count)),
             vocabulary,
         })
+    }
+
+    /// Does now what a long text would do first, and so finds any fault in the merges.
+    pub fn prepare(&self) -> Result<()> {
+        self.whole().map(drop)
+    }
+
+    fn whole(&self) -> Result<&BPE> {
+        let build = || build::model(&self.vocabulary, |_| true).map_err(invalid);
+        self.whole.get_or_init(build).as_ref().map_err(Error::clone)
+    }
+
+    /// The tokens of `words`. The first few short texts each get a model of just their tokens.
+    fn ids(&self, words: &[Word]) -> Result<Vec<u32>> {
+        const MOST_USES: usize = 2;
+        const MOST_BYTES: usize = 1024;
+        let is_early = self.whole.get().is_none()
+            && words.iter().map(Word::text_bytes).sum::<usize>() <= MOST_BYTES
+            && self.early_uses.fetch_add(1, Ordering::Relaxed) < MOST_USES;
+        if !is_early {
+            return words::ids(self.whole()?, words).map_err(invalid);
+        }
+        let reach = Reach::of(words);
+        let model = build::model(&self.vocabulary, |token| reach.may_hold(token));
+        model.and_then(|model| words::ids(&model, words)).map_err(invalid)
     }
 
     /// The most memory that tokenizing takes for each byte of the longest word.
@@ -179,13 +214,13 @@ impl Tokenizer {
                 let quoting = &self.conventions().quoting;
                 let is_text = |id, span| quoting.is_reserved(id) && is_quoted(span);
                 for word in
-                    words::cut_quoted(&self.inner, prefix, stretch, is_text).map_err(invalid)?
+                    words::cut_quoted(&self.cutter, prefix, stretch, is_text).map_err(invalid)?
                 {
                     ids.extend(self.quoted_ids(word)?);
                 }
             } else {
-                let words = words::cut(&self.inner, prefix, stretch).map_err(invalid)?;
-                ids.extend(words::ids(self.inner.get_model(), &words).map_err(invalid)?);
+                let words = words::cut(&self.cutter, prefix, stretch).map_err(invalid)?;
+                ids.extend(self.ids(&words)?);
             }
             if ids.len() > context {
                 return Err(too_long(stretches.iter().map(|text| text.len()).sum(), context));
@@ -198,18 +233,18 @@ impl Tokenizer {
     /// The tokens of `word`. The merges know the added tokens too, so where they make a reserved
     /// one of its text, that is taken character by character.
     fn quoted_ids(&self, word: Word) -> Result<Vec<u32>> {
-        let ids_of = |words: &[Word]| words::ids(self.inner.get_model(), words).map_err(invalid);
         let quoting = &self.conventions().quoting;
         let is_reserved = |id: u32| quoting.is_reserved(id) && Some(id) != self.vocabulary.unknown;
         let is_added = matches!(word, Word::Added(_));
         let mut ids = Vec::new();
-        for id in ids_of(&[word])? {
+        for id in self.ids(&[word])? {
             if is_added || !is_reserved(id) {
                 ids.push(id);
                 continue;
             }
             let text = &self.vocabulary.tokens[id as usize];
-            let parts = ids_of(&text.chars().map(|c| Word::Text(c.into())).collect::<Vec<_>>())?;
+            let parts =
+                self.ids(&text.chars().map(|c| Word::Text(c.into())).collect::<Vec<_>>())?;
             if parts.iter().copied().any(is_reserved) {
                 let message = format!("the model can read {text:?} only as a control token");
                 return Err(Error::refused(Code::InvalidText, message, "leave it out of the chat"));
@@ -236,13 +271,8 @@ impl Tokenizer {
     }
 
     /// The text of `tokens`, without control tokens.
-    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.inner.decode(tokens, true).map_err(invalid)
-    }
-
-    /// Gives the text that each further token completes. A character may take several tokens.
-    pub fn stream(&self) -> impl FnMut(u32) -> Result<String> {
-        let mut stream = self.inner.decode_stream(true);
-        move |token| stream.step(token).map(Option::unwrap_or_default).map_err(invalid)
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.say(token)).collect();
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 }

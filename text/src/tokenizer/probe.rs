@@ -1,13 +1,13 @@
 //! Encodes the same texts with a checkpoint's own tokenizer and with the one that GGUF will hold.
 //!
-//! Two whole tokenizers would take more time and memory than the rest of a conversion. But only a
-//! token that is part of a word can play a part in encoding that word. So each side first cuts the
-//! texts into words, and then builds its model from the few tokens that may occur in them.
+//! Two whole tokenizers would take more time and memory than the rest of a conversion. So each side
+//! first cuts the texts into words, and then builds its model from the tokens within their reach.
 
 use tokenizers::models::bpe::BPE;
 use tokenizers::{NormalizerWrapper, PreTokenizerWrapper};
 use tritpack_ternary::{Code, Error, Original, Pipeline, Result, Segmenter, Vocabulary, Warning};
 
+use super::reach::Reach;
 use super::sentencepiece::Pieces;
 use super::words::{self, Prefix, Word};
 use super::{build, invalid};
@@ -126,11 +126,11 @@ fn texts(vocabulary: &Vocabulary, original: &Original) -> Vec<String> {
 
 /// The readings of the tokenizer that will be written.
 fn written(vocabulary: &Vocabulary, texts: &[String]) -> tokenizers::Result<Vec<Reading>> {
-    let cutter = build::tokenizer(vocabulary, only_added(vocabulary)?)?;
+    let cutter = build::cutter(vocabulary)?;
     let prefix = Prefix::of(&vocabulary.segmenter, true);
     let words = texts.iter().map(|text| words::cut(&cutter, prefix, text));
     let words = words.collect::<tokenizers::Result<Vec<_>>>()?;
-    let reach = Reach::of(&words);
+    let reach = Reach::of(words.iter().flatten());
     encode(words, &build::model(vocabulary, |token| reach.may_hold(token))?)
 }
 
@@ -142,7 +142,7 @@ fn by_pipeline(
 ) -> tokenizers::Result<Vec<Reading>> {
     let normalizer: Option<NormalizerWrapper> = serde_json::from_str(&pipeline.normalizer)?;
     let pre_tokenizer: Option<PreTokenizerWrapper> = serde_json::from_str(&pipeline.pre_tokenizer)?;
-    let mut cutter = tokenizers::Tokenizer::new(only_added(vocabulary)?);
+    let mut cutter = tokenizers::Tokenizer::new(build::only_added(vocabulary)?);
     cutter.with_normalizer(normalizer)?.with_pre_tokenizer(pre_tokenizer);
     let added = build::added_tokens(vocabulary);
     let is_normalized = |id| pipeline.normalized.binary_search(&id).is_ok();
@@ -150,7 +150,7 @@ fn by_pipeline(
     let words = texts.iter().map(|text| words::cut(&cutter, None, text));
     let words = words.collect::<tokenizers::Result<Vec<_>>>()?;
 
-    let reach = Reach::of(&words);
+    let reach = Reach::of(words.iter().flatten());
     let keep = |token: &str| reach.may_hold(token);
     let text = |id: u32| vocabulary.tokens[id as usize].as_str();
     let merges = match &vocabulary.segmenter {
@@ -183,45 +183,12 @@ fn by_sentencepiece(vocabulary: &Vocabulary, texts: &[String]) -> tokenizers::Re
     let spell = |text: &String| [prefix, &text.replace(' ', words::SPACE)].concat();
     let spelled: Vec<String> = texts.iter().map(spell).collect();
     let words: Vec<_> = spelled.iter().map(|text| vec![Word::Text(text.clone())]).collect();
-    let reach = Reach::of(&words);
+    let reach = Reach::of(words.iter().flatten());
     let pieces = Pieces::new(vocabulary, scores, |token| reach.may_hold(token));
     let readings = words.into_iter().zip(spelled);
     Ok(readings.map(|(words, text)| Reading { words, ids: pieces.encode(&text) }).collect())
 }
 
-/// A model that is enough to cut texts into words.
-fn only_added(vocabulary: &Vocabulary) -> tokenizers::Result<BPE> {
-    build::bpe().vocab_and_merges(build::ids(vocabulary, |_| false), Vec::new()).build()
-}
-
 fn encode(texts: Vec<Vec<Word>>, model: &BPE) -> tokenizers::Result<Vec<Reading>> {
     texts.into_iter().map(|words| Ok(Reading { ids: words::ids(model, &words)?, words })).collect()
-}
-
-/// A bit for each run of one, two or three bytes, set if it occurs in some words.
-struct Reach(Vec<u64>);
-
-impl Reach {
-    const RUN: usize = 3;
-
-    fn of(texts: &[Vec<Word>]) -> Self {
-        let mut bits = vec![0; (2 << (8 * Self::RUN)) / 64];
-        for word in texts.iter().flatten() {
-            let Word::Text(text) = word else { continue };
-            let runs = (1..=Self::RUN).flat_map(|length| text.as_bytes().windows(length));
-            runs.map(Self::place).for_each(|place| bits[place / 64] |= 1 << (place % 64));
-        }
-        Self(bits)
-    }
-
-    /// The bytes of `run` as a number, behind a 1 that keeps runs of different lengths apart.
-    fn place(run: &[u8]) -> usize {
-        run.iter().fold(1, |place, &byte| (place << 8) | usize::from(byte))
-    }
-
-    /// True for every part of the words, and for few other tokens.
-    fn may_hold(&self, token: &str) -> bool {
-        let runs = token.as_bytes().windows(token.len().clamp(1, Self::RUN));
-        runs.map(Self::place).all(|place| self.0[place / 64] & (1 << (place % 64)) != 0)
-    }
 }

@@ -1,5 +1,6 @@
-//! The bytes of a single token. The `tokenizers` library gives only whole characters.
+//! The bytes of tokens, and the characters that those make.
 
+use encoding_rs::{Decoder, UTF_8};
 use tritpack_ternary::{Segmenter, TokenKind, Vocabulary};
 
 use super::words::SPACE;
@@ -22,6 +23,26 @@ pub(crate) fn said(vocabulary: &Vocabulary, id: u32) -> Vec<u8> {
     match vocabulary.kinds.get(id as usize) {
         Some(TokenKind::Control | TokenKind::Unknown) => Vec::new(),
         _ => of(vocabulary, id as usize).unwrap_or_default(),
+    }
+}
+
+/// Joins the bytes of tokens, which may end inside a character. Invalid ones become U+FFFD.
+pub struct Characters(Decoder);
+
+impl Default for Characters {
+    fn default() -> Self {
+        Self(UTF_8.new_decoder_without_bom_handling())
+    }
+}
+
+impl Characters {
+    /// The text that `bytes` complete. Nothing may follow the last.
+    pub fn push(&mut self, bytes: &[u8], is_last: bool) -> String {
+        let most = self.0.max_utf8_buffer_length(bytes.len());
+        let mut text = String::with_capacity(most.expect("a token is not that long"));
+        // With that room it reads all the bytes.
+        let _ = self.0.decode_to_string(bytes, &mut text, is_last);
+        text
     }
 }
 

@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use tokenizers::Decoder;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tritpack_ternary::{SPLITS, Segmenter, TokenKind, Vocabulary};
 
@@ -71,12 +72,12 @@ fn awkward_text() -> String {
 fn every_split_cuts_stretches_into_the_words_of_the_whole_text() {
     let text = awkward_text();
     for (place, split) in SPLITS.iter().enumerate() {
-        let Tokenizer { inner, vocabulary, .. } = byte_level(place);
-        let cut = |text| words::cut(&inner, None, text).unwrap();
+        let Tokenizer { cutter, vocabulary, .. } = byte_level(place);
+        let cut = |text| words::cut(&cutter, None, text).unwrap();
         let stretches = stretches::of(&text, &vocabulary, 0, stretches::MOST_BYTES).unwrap();
         assert!(stretches.len() > 1000);
         assert!(stretches.into_iter().flat_map(cut).eq(cut(&text)), "{}", split.name);
-        let quoted = words::cut_quoted(&inner, None, &text, |_, _| false).unwrap();
+        let quoted = words::cut_quoted(&cutter, None, &text, |_, _| false).unwrap();
         assert!(quoted == cut(&text), "{}", split.name);
     }
 }
@@ -102,6 +103,37 @@ fn sentencepiece_gives_stretches_the_ids_of_the_whole_text() {
             tokenizer.encode_stretches(&stretches, &[], usize::MAX).unwrap() == whole,
             "{bits:03b}"
         );
+    }
+}
+
+#[test]
+fn a_short_first_text_gets_the_ids_that_the_whole_model_gives() {
+    let pieces = "? _ a b Z s l . ll _a __ a_ ._ ._a Zs".replace('_', SPACE);
+    let fresh = || {
+        let segmenter = Segmenter::Pieces {
+            scores: (0..15 + ADDED.len()).map(|id| -(id as f32)).collect(),
+            space_prefix: true,
+            prefix_after_added: true,
+            prefix_before_space: true,
+        };
+        tokenizer(pieces.split(' ').map(String::from).collect(), segmenter)
+    };
+    let prepared = fresh();
+    prepared.prepare().unwrap();
+    for text in awkward_text().split('/').take(50).chain(["Zs. all.  a"]) {
+        let early = fresh();
+        assert_eq!(early.encode(text).unwrap(), prepared.encode(text).unwrap(), "{text:?}");
+        assert!(early.whole.get().is_none());
+    }
+}
+
+#[test]
+fn bytes_are_spelled_as_the_library_decodes_them() {
+    let tokenizer = byte_level(0);
+    let text = tokenizer.encode("naïve \u{a0}\u{ad}\u{7f}\0 世界 🙂\n").unwrap();
+    for ids in (0..256).map(|id| vec![id]).chain([text]) {
+        let tokens = ids.iter().map(|&id| tokenizer.vocabulary.tokens[id as usize].clone());
+        assert_eq!(tokenizer.decode(&ids), ByteLevel::default().decode(tokens.collect()).unwrap());
     }
 }
 

@@ -20,6 +20,12 @@ pub(super) enum Word {
     Text(String),
 }
 
+impl Word {
+    pub(super) fn text_bytes(&self) -> usize {
+        if let Self::Text(text) = self { text.len() } else { 0 }
+    }
+}
+
 /// Where SentencePiece's space goes. No stage of the library puts one before a text that starts
 /// with a space without also putting one after each added token.
 #[derive(Clone, Copy)]

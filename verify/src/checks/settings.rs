@@ -10,7 +10,8 @@ use crate::{Check, text};
 
 /// The tokenizer can be built, and gives a text back.
 pub(crate) fn tokenizer(tokenizer: &Result<Tokenizer>) -> Check {
-    let round_trip = |tokenizer: &Tokenizer| tokenizer.decode(&tokenizer.encode(text::BUILT_IN)?);
+    let round_trip =
+        |tokenizer: &Tokenizer| Ok(tokenizer.decode(&tokenizer.encode(text::BUILT_IN)?));
     match tokenizer.as_ref().map_err(Error::clone).and_then(round_trip) {
         Ok(text) if text.trim_start() == text::BUILT_IN => {
             Check::passed("tokenizer", "a text comes back unchanged from its tokens")
