@@ -56,15 +56,6 @@ macro_rules! kernels {
                 }
             }
 
-            /// Whether this CPU has a kernel with [`Isa::PREFERS_PAIRS`].
-            pub(crate) fn any_prefers_pairs() -> bool {
-                let each = [
-                    Scalar::PREFERS_PAIRS,
-                    $(#[cfg(target_arch = $target)] <$isa>::detect().is_some_and(|_| <$isa>::PREFERS_PAIRS),)*
-                ];
-                each.contains(&true)
-            }
-
             /// Does `job` in code that is compiled for this kernel's instruction set.
             pub(crate) fn run<J: Job>(self, job: J) -> J::Output {
                 match self.0 {

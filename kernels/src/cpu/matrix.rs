@@ -95,6 +95,7 @@ impl Matrix {
                     (self.rows / (4 * threads)).clamp(tables::FEWEST_ROWS, tables::MOST_ROWS);
                 Steps { least: task / PANEL * PANEL, most: tables::MOST_ROWS }
             }
+            Kind::Ternary(_) => Steps { least: USUAL, most: 2 * USUAL },
             _ => Steps { least: USUAL, most: USUAL },
         }
     }

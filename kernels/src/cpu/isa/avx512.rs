@@ -54,7 +54,6 @@ impl<const ZEN5: bool> Isa for Avx512<ZEN5> {
     const WIDE: bool = true;
     const BYTE_BIAS: i32 = 128;
     const PLACES: usize = 4;
-    const PREFERS_PAIRS: bool = ZEN5;
 
     fn enter<J: Job>(self, job: J) -> J::Output {
         // SAFETY: `detect` found the features that the function enables.
@@ -91,11 +90,6 @@ impl<const ZEN5: bool> Isa for Avx512<ZEN5> {
         fn dot_bytes(total: __m512i, weights: __m512i, quad: [i8; 4]) -> __m512i {
             let biased = _mm512_xor_si512(weights, _mm512_set1_epi8(i8::MIN));
             _mm512_dpbusd_epi32(total, biased, _mm512_set1_epi32(cast(quad)))
-        }
-        fn dot_pair(sum: __m512i, codes: [__m512i; 2], quads: &[[i8; 4]; 2]) -> __m512i {
-            let unsigned = _mm512_add_epi8(codes[1], _mm512_set1_epi32(cast(quads[0])));
-            let signed = _mm512_add_epi8(codes[0], _mm512_set1_epi32(cast(quads[1])));
-            _mm512_dpbusd_epi32(sum, unsigned, signed)
         }
         fn merge(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn shrink(sum: __m512i, bits: i32) -> __m512i {

@@ -69,8 +69,6 @@ pub(crate) trait Isa: Copy {
     /// Whether [`Self::dot`] is so slow that a large batch is better off with tables of sums.
     /// Their entries are [`Self::Partial`]s, which must then have two i16 a lane.
     const PREFERS_TABLES: bool = false;
-    /// Whether a batch is better off with [`Self::dot_pair`]. [`Self::Partial`] is then an i32.
-    const PREFERS_PAIRS: bool = false;
 
     /// Runs `job` in a function that is compiled for this instruction set.
     fn enter<J: Job>(self, job: J) -> J::Output;
@@ -86,16 +84,6 @@ pub(crate) trait Isa: Copy {
     fn dot(self, sum: Self::Partial, codes: Self::Bytes, quad: [i8; 4]) -> Self::Partial;
     /// As [`Self::dot`] for any int8 weights, plus [`Self::BYTE_BIAS`]. `quad` has no -128.
     fn dot_bytes(self, total: Self::Ints, weights: Self::Bytes, quad: [i8; 4]) -> Self::Ints;
-    /// Adds to each lane the dot product of `quads[0] + codes[1]`, as unsigned bytes, with
-    /// `quads[1] + codes[0]`. The sum wraps around.
-    fn dot_pair(
-        self,
-        _sum: Self::Partial,
-        _codes: [Self::Bytes; 2],
-        _quads: &[[i8; 4]; 2],
-    ) -> Self::Partial {
-        unreachable!("only kernels that prefer pairs are given any")
-    }
     /// Adds two partial sums.
     fn merge(self, a: Self::Partial, b: Self::Partial) -> Self::Partial;
     /// Divides a partial sum by two to the power of `bits`, of which it is a multiple.

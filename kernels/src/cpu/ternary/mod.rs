@@ -16,7 +16,6 @@
 //! with no fused operation, so every layout and instruction set gives the same bits.
 
 mod fill;
-mod paired;
 mod product;
 mod rounded;
 mod stream;

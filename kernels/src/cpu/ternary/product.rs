@@ -1,8 +1,8 @@
 //! int8 activations times a ternary matrix, written once for all instruction sets.
 //!
-//! A few tokens take the packed weights as they come from memory, which is [`super::streamed`]. More
-//! unpack them to a byte a weight in the cache, which is [`super::tiled`]. On some CPUs a large
-//! batch goes to [`tables`] instead.
+//! A few tokens at a time take the packed weights as they come from memory, which is
+//! [`super::streamed`]. Without wide registers, more unpack them to a byte a weight in the cache,
+//! which is [`super::tiled`], and on some CPUs a large batch goes to [`tables`].
 
 use std::ops::Range;
 
@@ -39,17 +39,22 @@ impl TernaryMatrix {
         if tokens.is_empty() {
             return;
         }
-        // Streaming the panels twice, the second time from the cache, is still faster than tiles.
-        let is_streamed = kernel.is_wide() && tokens.len() <= 2 * FEW_TOKENS;
-        let step = if is_streamed { FEW_TOKENS } else { tokens.len() };
-        for (tokens, out) in tokens.chunks(step).zip(out.chunks_mut(step * panels.len())) {
-            let operands = Operands { matrix: self, panels: panels.clone(), tokens, out };
-            let middle = panels.start + operands.half();
-            let [first, second] = &mut [Ring::zeroed(); 2];
-            match self.bitcos(panels.start, first).zip(self.bitcos(middle, second)) {
-                Some((first, second)) => operands.start(kernel, [first, second]),
-                None => operands.start(kernel, [panels.start, middle].map(|at| self.two_bit(at))),
-            }
+        let places = [0, panels.len() / 2];
+        let operands = |tokens, out| Operands { matrix: self, panels: panels.clone(), tokens, out };
+        if kernel.is_wide() && tokens.len() > FEW_TOKENS {
+            // From the second time on, the panels are in the cache.
+            return self.with_two_bit(kernel, panels.clone(), places, |streams| {
+                let outs = out.chunks_mut(FEW_TOKENS * panels.len());
+                for (tokens, out) in tokens.chunks(FEW_TOKENS).zip(outs) {
+                    operands(tokens, out).start(kernel, streams.clone());
+                }
+            });
+        }
+        let (operands, starts) = (operands(tokens, out), places.map(|place| panels.start + place));
+        let [first, second] = &mut [Ring::zeroed(); 2];
+        match self.bitcos(starts[0], first).zip(self.bitcos(starts[1], second)) {
+            Some((first, second)) => operands.start(kernel, [first, second]),
+            None => operands.start(kernel, starts.map(|start| self.two_bit(start))),
         }
     }
 

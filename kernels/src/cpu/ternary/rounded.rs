@@ -2,9 +2,7 @@
 
 use tritpack_ternary::simd;
 
-use super::paired::Paired;
 use super::{BLOCK, Segments, Widths};
-use crate::cpu::Kernel;
 
 /// The least that a group's largest magnitude is taken to be, as in BitNet's training code. It keeps
 /// a group of zeros from dividing by zero.
@@ -29,8 +27,6 @@ pub(crate) struct Rounded {
     widths: Widths,
     pub(crate) blocks: Vec<[[i8; 4]; 8]>,
     pub(crate) corrections: Vec<Correction>,
-    /// Filled only for rows of one segment, on a CPU with a kernel that takes it.
-    pub(super) paired: Paired,
 }
 
 impl Rounded {
@@ -89,9 +85,6 @@ impl Rounded {
             let scale = segment(part.columns.start, out);
             let offset = -out.iter().map(|&value| i32::from(value)).sum::<i32>();
             self.corrections.push(Correction { offset, scale });
-        }
-        if segments.list.len() == 1 && Kernel::any_prefers_pairs() {
-            self.paired.fill(&self.blocks);
         }
     }
 }

@@ -1,11 +1,14 @@
 //! Reads the blocks of either layout, one after another, as 2-bit blocks in registers.
 
+use std::cell::RefCell;
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable, cast, cast_slice};
 
 use super::{BLOCK, Segment, TernaryMatrix};
-use crate::cpu::PANEL;
 use crate::cpu::isa::scalar::Scalar;
-use crate::cpu::isa::{Isa, PREFETCH};
+use crate::cpu::isa::{Isa, Job, PREFETCH};
+use crate::cpu::{Kernel, PANEL};
 
 /// The signs of a BITCOS block are scattered this many blocks before it is multiplied. That hides
 /// the latency of scattering, and gives the eight scalar stores of the `pdep` path time to reach the
@@ -23,13 +26,19 @@ pub(super) trait Stream {
     fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 2];
 }
 
+/// A block of 2-bit codes, aligned so that no load straddles two cache lines.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Block([[u8; 64]; 2]);
+
 /// Reads blocks that are stored as 2-bit codes already.
-pub(super) struct TwoBit<'a>(std::slice::Iter<'a, [[u8; 64]; 2]>);
+#[derive(Clone)]
+pub(super) struct TwoBit<'a>(std::slice::Iter<'a, Block>);
 
 impl Stream for TwoBit<'_> {
     #[inline(always)]
     fn next<I: Isa>(&mut self, isa: I) -> [I::Bytes; 2] {
-        let [first, second] = self.0.next().expect("the panel is whole");
+        let Block([first, second]) = self.0.next().expect("the panel is whole");
         isa.prefetch(first.as_ptr().wrapping_add(PREFETCH));
         isa.prefetch(second.as_ptr().wrapping_add(PREFETCH));
         [cast(*first), cast(*second)]
@@ -86,7 +95,44 @@ impl Stream for Bitcos<'_> {
     }
 }
 
+/// Writes a stream's blocks as 2-bit ones.
+struct Expand<'a, S>(S, &'a mut [Block]);
+
+impl<S: Stream> Job for Expand<'_, S> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<I: Isa>(self, isa: I) {
+        let Self(mut stream, blocks) = self;
+        stream.begin(isa);
+        for block in blocks {
+            *block = cast(stream.next(isa));
+        }
+    }
+}
+
 impl TernaryMatrix {
+    /// Calls `work` with 2-bit streams that start at these `places` among `panels`. BITCOS is
+    /// expanded for them, so that their clones need not unpack it again.
+    pub(super) fn with_two_bit(
+        &self,
+        kernel: Kernel,
+        panels: Range<usize>,
+        places: [usize; 2],
+        work: impl FnOnce([TwoBit; 2]),
+    ) {
+        thread_local!(static EXPANDED: RefCell<Vec<Block>> = RefCell::default());
+        let length = self.segments.blocks;
+        match self.bitcos(panels.start, &mut Ring::zeroed()) {
+            None => work(places.map(|place| self.two_bit(panels.start + place))),
+            Some(stream) => EXPANDED.with_borrow_mut(|blocks| {
+                blocks.resize(blocks.len().max(panels.len() * length), Block::zeroed());
+                kernel.run(Expand(stream, &mut blocks[..panels.len() * length]));
+                work(places.map(|place| TwoBit(blocks[place * length..].iter())));
+            }),
+        }
+    }
+
     /// The stream from `panel` on, for a matrix in the 2-bit layout.
     pub(super) fn two_bit(&self, panel: usize) -> TwoBit<'_> {
         TwoBit(cast_slice(&self.blocks)[panel * self.segments.blocks..].iter())

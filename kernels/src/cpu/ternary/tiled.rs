@@ -1,4 +1,4 @@
-//! Many tokens times a ternary matrix, in register tiles.
+//! Many tokens times a ternary matrix, where registers are too few to unpack it as it is multiplied.
 //!
 //! A *chunk* of some panels' columns is unpacked to a byte a weight, and stays in the L1 cache while
 //! every tile of tokens is multiplied with it. The streams fetch the next chunk meanwhile. Between
@@ -9,14 +9,16 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
-use super::paired;
 use super::product::{Multiplier, Operands};
 use super::stream::Stream;
 use super::sums::{Quads, add_quad, add_scaled, in_partial_sums, offsets, parts_of};
 use crate::cpu::isa::Isa;
 
-/// The blocks of a chunk, unless one of several segments has more. Two panels' take 32 kB.
+/// The blocks of a chunk, unless one of several segments has more. They take 16 kB.
 const CHUNK: usize = 32;
+
+/// The tokens of a tile. Their sums take half of the registers of AVX2 or NEON.
+const T: usize = 4;
 
 /// A vector in memory, aligned so that no load straddles two cache lines.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -68,7 +70,7 @@ fn unpack<'a, I: Isa, const P: usize>(
 /// Adds some `blocks` of a chunk times the `activations` that go with all of it. A loop over single
 /// quads keeps the compiler from an order that would need more registers than there are.
 #[inline(always)]
-fn add_unpacked<I: Isa, const P: usize, const T: usize>(
+fn add_unpacked<I: Isa, const P: usize>(
     isa: I,
     totals: &mut [[I::Ints; P]; T],
     chunk: &[[I::Bytes; P]],
@@ -107,13 +109,12 @@ impl Multiplier for &mut Tiles {
         places: [usize; P],
         streams: [&mut impl Stream; P],
     ) {
-        // A tile's sums should stay in registers, beside the codes and activations. Sixteen sums
-        // take half of AVX-512's registers. Four take half of those of AVX2 or NEON.
-        match (operands.matrix.segments.list.len(), const { I::WIDE }) {
-            (1, true) => self.whole_rows::<I, P, 8>(isa, operands, places, streams),
-            (1, false) => self.whole_rows::<I, P, 4>(isa, operands, places, streams),
-            (_, true) => self.segments::<I, P, 8>(isa, operands, places, streams),
-            (_, false) => self.segments::<I, P, 4>(isa, operands, places, streams),
+        if const { I::WIDE } {
+            unreachable!("wide registers take any batch as streams");
+        }
+        match operands.matrix.segments.list.len() {
+            1 => self.whole_rows(isa, operands, places, streams),
+            _ => self.segments(isa, operands, places, streams),
         }
     }
 }
@@ -121,7 +122,7 @@ impl Multiplier for &mut Tiles {
 impl Tiles {
     /// For rows that are one segment.
     #[inline(always)]
-    fn whole_rows<I: Isa, const P: usize, const T: usize>(
+    fn whole_rows<I: Isa, const P: usize>(
         &mut self,
         isa: I,
         operands: &mut Operands,
@@ -133,28 +134,17 @@ impl Tiles {
         let all_totals = room::<[[I::Ints; P]; T]>(&mut self.sums, count.div_ceil(T));
         let length = matrix.segments.blocks;
         let step = length.div_ceil(length.div_ceil(CHUNK));
-        let mut row_terms = [I::Ints::zeroed(); P];
         for start in (0..length).step_by(step) {
             let blocks = start..length.min(start + step);
             let chunk = unpack(isa, &mut streams, blocks.len(), &mut self.chunk);
-            if const { I::PREFERS_PAIRS } {
-                paired::subtract_row_terms(isa, &mut row_terms, chunk);
-            }
             for (first, totals) in (0..).step_by(T).zip(&mut *all_totals) {
                 let tokens = operands.tokens_from::<T>(first);
                 let (activations, corrections) = parts_of(tokens, blocks.clone(), 0..1);
                 if start == 0 {
                     *totals = offsets::<I, P, T>(&corrections, 0);
                 }
-                if const { I::PREFERS_PAIRS } {
-                    paired::add_chunk(isa, totals, chunk, start, tokens);
-                } else {
-                    add_unpacked(isa, totals, chunk, 0..blocks.len(), &activations);
-                }
+                add_unpacked(isa, totals, chunk, 0..blocks.len(), &activations);
                 if blocks.end == length {
-                    if const { I::PREFERS_PAIRS } {
-                        paired::add_terms(isa, totals, &row_terms, tokens);
-                    }
                     let mut results = [[I::Floats::zeroed(); P]; T];
                     add_scaled(isa, &mut results, totals, scales, &corrections, 0);
                     operands.store(first, places, &results);
@@ -165,7 +155,7 @@ impl Tiles {
 
     /// For rows of several segments. A chunk has whole ones.
     #[inline(always)]
-    fn segments<I: Isa, const P: usize, const T: usize>(
+    fn segments<I: Isa, const P: usize>(
         &mut self,
         isa: I,
         operands: &mut Operands,
