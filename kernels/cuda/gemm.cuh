@@ -46,7 +46,7 @@ struct __align__(16) GemmEpilogue {
                       p.w.row_scales + block.tile_at(own / 4) * 16 + own % 4 * 4);
         if (own < Shape::JOBS) {
             int job = block.job_at(own);
-            token_scales[own] = p.rounded.token_scale(block.row_of(job));
+            token_scales[own] = p.token_scale(block.row_of(job));
             jobs[own] = block.first_job + own < block.jobs ? block.split * p.jobs + job : -1;
         }
     }

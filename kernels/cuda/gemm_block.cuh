@@ -15,6 +15,19 @@ struct Gemm {
     // has `jobs` rows of `out` to itself. The grid's z counts these, or else the experts.
     int splits;
     int is_expanded;  // Whether the kernel before writes the records.
+    // If it is not zero, `token_scales` has so many terms for each row instead. Their sum is the
+    // mean square of a norm, with its epsilon.
+    int terms;
+
+    DEVICE float token_scale(int row) const {
+        if (terms == 0) return rounded.token_scales[row];
+        float sum = 0;
+        ROLLED for (int first = 0; first < terms; first += 8) {
+            UNROLL for (int i = first; i < first + 8; ++i)
+                sum += receive_if(i < terms, rounded.token_scales + row * terms + i);
+        }
+        return rsqrtf(sum);
+    }
 };
 
 // A block takes `TILES` tiles and `JOBS` jobs. `ROW_WARPS` of its `WARPS` share the tiles, and such

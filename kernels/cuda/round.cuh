@@ -76,19 +76,6 @@ struct Rounded {
     float* token_scales;
     int codes_per_row;
     int rows;  // With the padding to whole blocks. Zero if they are not by group.
-    // If it is not zero, `token_scales` has so many terms for each row instead. Their sum is the
-    // mean square of a norm, with its epsilon.
-    int terms;
-
-    DEVICE float token_scale(int row) const {
-        if (terms == 0) return token_scales[row];
-        float sum = 0;
-        ROLLED for (int first = 0; first < terms; first += 8) {
-            UNROLL for (int i = first; i < first + 8; ++i)
-                sum += receive_if(i < terms, token_scales + row * terms + i);
-        }
-        return rsqrtf(sum);
-    }
 };
 
 struct Round {

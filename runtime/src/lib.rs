@@ -27,7 +27,7 @@ mod trace;
 pub use backend::Footprint;
 pub use batch::{Batch, Sequence, Snapshot, Wanted};
 pub use decoder::Decoder;
-pub use division::{Split, Task};
+pub use division::{Split, Task, processor_name};
 pub use perplexity::{perplexity, windows};
 pub use pipeline::Pending;
 pub use ranks::{Ranks, Traffic, launch};

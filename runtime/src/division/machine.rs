@@ -1,5 +1,6 @@
 //! Measures each rank's speed and memory, and the link between them.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,10 @@ const ROUNDS: usize = 8;
 
 /// Ranks whose times are within this factor count as equal. Trials on one machine differ by less.
 const SAME_SPEED: f64 = 1.15;
+
+/// The same for equal CPUs. A trial is short, and may meet a moment in which other work takes half
+/// of a core.
+const SAME_SPEED_ON_EQUAL_CPUS: f64 = 2.5;
 
 /// Fewer bytes than the first stay in a large L3 cache, and the second are enough to overflow it.
 const BANDWIDTH_BYTES: [u64; 2] = [32 << 20, 256 << 20];
@@ -58,6 +63,9 @@ impl Machine {
         let batch = trial.seconds(tokens)? / blocks[0].weights;
         let further_token = (batch - first_token).max(0.0) / (tokens - 1).max(1) as f64;
 
+        let kernel = trial.backend.footprint().kernel.to_owned();
+        let cpu = processor_name().filter(|_| settings.device == Device::Cpu);
+        let cpus = ranks.all(cpu.map(|name| (name, kernel, settings.threads)))?;
         let mut memory = memory::own_share(ranks, settings.device, &*trial.backend)?;
         drop(trial);
         if ranks.rank() == 0 && settings.device == Device::Cuda {
@@ -75,22 +83,36 @@ impl Machine {
         };
 
         let mut all = ranks.all(Self { first_token, further_token, byte, memory })?;
-        even_out(all.iter_mut().map(|own| &mut own.first_token).collect());
-        even_out(all.iter_mut().map(|own| &mut own.further_token).collect());
-        even_out(all.iter_mut().map(|own| &mut own.byte).collect());
+        for cpu in cpus.iter().filter(|cpu| cpu.is_some()).collect::<BTreeSet<_>>() {
+            let equal = all.iter_mut().zip(&cpus).filter(|(_, other)| *other == cpu);
+            even_out(equal.map(|(own, _)| own).collect(), SAME_SPEED_ON_EQUAL_CPUS);
+        }
+        even_out(all.iter_mut().collect(), SAME_SPEED);
         Ok(all)
     }
 }
 
-/// Makes times equal that differ only by noise.
-fn even_out(mut times: Vec<&mut f64>) {
-    times.sort_by(|a, b| a.total_cmp(b));
-    let mut level = 0.0;
-    for time in times {
-        if *time > level * SAME_SPEED {
-            level = *time;
+/// The CPU's model, where Linux tells it.
+pub fn processor_name() -> Option<String> {
+    let facts = std::fs::read_to_string("/proc/cpuinfo").ok()?;
+    let (_, name) = facts.lines().find(|line| line.starts_with("model name"))?.split_once(':')?;
+    Some(name.trim().to_owned())
+}
+
+/// Makes times equal that are within a `factor` of a shorter one.
+fn even_out(mut machines: Vec<&mut Machine>, factor: f64) {
+    let kinds: [fn(&mut Machine) -> &mut f64; 3] =
+        [|own| &mut own.first_token, |own| &mut own.further_token, |own| &mut own.byte];
+    for kind in kinds {
+        let mut times: Vec<_> = machines.iter_mut().map(|own| kind(own)).collect();
+        times.sort_by(|a, b| a.total_cmp(b));
+        let mut level = 0.0;
+        for time in times {
+            if *time > level * factor {
+                level = *time;
+            }
+            *time = level;
         }
-        *time = level;
     }
 }
 

@@ -7,6 +7,8 @@ mod machine;
 mod memory;
 mod stretches;
 
+pub use machine::processor_name;
+
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};

@@ -78,21 +78,21 @@ structs! {
         records, starts, row_scales, scales, slots, step_groups: Address;
         tiles, records_per_tile, scale_bytes, half_scales: u32;
     }
-    Rounded, 40 { codes, group_scales, token_scales: Address; codes_per_row, rows, terms: u32; padding: Padding; }
-    Gemv, 200 {
+    Rounded, 32 { codes, group_scales, token_scales: Address; codes_per_row, rows: u32; }
+    Gemv, 192 {
         w: Ternary; input: Input; out: Output; experts: Address;
         jobs, least_tiles, larger_shares: u32;
         records_per_tile: Divisor;
         padding: Padding;
         rounded: Rounded;
     }
-    Round, 88 { input: Input; rounded: Rounded; slots: Address; }
-    RoundGroups, 136 { input: Input; rounded: Rounded; signs: Address; parts: Parts; }
+    Round, 80 { input: Input; rounded: Rounded; slots: Address; }
+    RoundGroups, 128 { input: Input; rounded: Rounded; signs: Address; parts: Parts; }
     Expand, 88 { w: Ternary; two_bit: Address; first_record, records: u64; }
-    Gemm, 168 {
+    Gemm, 160 {
         w: Ternary; rounded: Rounded; out: Output;
         queues, queue_lengths: Address;
-        jobs, jobs_per_row, first_expert, splits, is_expanded: u32; padding: Padding;
+        jobs, jobs_per_row, first_expert, splits, is_expanded, terms: u32;
     }
     Parts, 48 { sums: Address; out: Output; tiles, splits, jobs: u32; padding: Padding; }
     Dense, 32 { rows: Address; row_bytes: u64; tiles, columns, encoding: u32; padding: Padding; }
@@ -125,7 +125,7 @@ structs! {
         padding: Padding;
         caches: [Cache; MOST_SEQUENCES];
     }
-    AttendEach, 3824 { all: AttendOne; parts: Parts; rounded: Rounded; }
+    AttendEach, 3816 { all: AttendOne; parts: Parts; rounded: Rounded; }
     AttentionChunk, 64 { cache: Cache; tokens, first_tile: u32; }
     AttendMany, 1136 { shared: Attention; queries: Address; chunks: [AttentionChunk; MOST_CHUNKS]; }
     Mixture, 88 {

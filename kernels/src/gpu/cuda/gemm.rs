@@ -80,7 +80,7 @@ impl TernaryMatrix {
                     first_expert: first as u32,
                     splits: plan.splits as u32,
                     is_expanded: (self.layout == ComputeLayout::Bitcos).into(),
-                    padding: 0,
+                    terms: self.norm_terms(product) as u32,
                 };
                 launch(projector, plan, gemm, product.tokens, experts)?;
             }

@@ -39,7 +39,7 @@ impl TernaryMatrix {
             group_scales: projector.group_scales.reserve(rows * self.cuts.slots / GROUP)?,
             token_scales: projector.token_scales.reserve(rows * self.fused_blocks())?,
             codes_per_row: self.cuts.slots as u32,
-            ..Default::default()
+            rows: 0,
         })
     }
 
@@ -72,6 +72,12 @@ impl TernaryMatrix {
         product.input.per_token == 0 && !self.cuts.padded
     }
 
+    /// The terms that [`Self::round_by_group`] leaves of each row's gain, if it leaves any.
+    pub fn norm_terms(&self, product: &Product) -> usize {
+        let is_left = product.input.norm != 0 && self.has_whole_groups(product);
+        if is_left { self.fused_blocks() } else { 0 }
+    }
+
     /// Rounds a GEMM's input, after a rotation if there are `signs`.
     pub fn round_by_group(
         &self,
@@ -91,8 +97,6 @@ impl TernaryMatrix {
         }
         let parts =
             abi::Parts::take_over(handle, input.values, [rows, input.columns as usize], |_| true);
-        let terms = if input.norm == 0 { 0 } else { self.fused_blocks() as u32 };
-        let rounded = abi::Rounded { terms, ..rounded };
         let argument = abi::RoundGroups {
             input,
             rounded,
