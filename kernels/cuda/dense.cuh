@@ -97,7 +97,6 @@ struct Stage {
 KERNEL(WORKERS) stage_rows(const __grid_constant__ Stage p) {
     const Input& in = p.in;
     let_next_start();
-    if (warp() == 0) prefetch_shared_out(in.norm, in.columns * sizeof(float));
     await_inputs();
     const float* row = in.values + size_t(blockIdx.x) * in.columns;
     bool is_aligned = in.columns % 4 == 0;

@@ -21,8 +21,9 @@ pub(super) fn bpe() -> BpeBuilder {
 /// The id of each token that is not ordinary text, and of each other whose text `keep` accepts.
 pub(super) fn ids(vocabulary: &Vocabulary, keep: impl Fn(&str) -> bool) -> Vocab {
     let tokens = vocabulary.tokens.iter().zip(&vocabulary.kinds).zip(0..);
-    let kept = tokens
-        .filter(|((text, kind), _)| kind.is_added() || **kind == TokenKind::Byte || keep(text));
+    let kept = tokens.filter(|&((text, &kind), id)| {
+        kind.is_added() || kind == TokenKind::Byte || Some(id) == vocabulary.unknown || keep(text)
+    });
     kept.map(|((text, _), id)| (text.clone(), id)).collect()
 }
 
