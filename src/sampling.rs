@@ -10,9 +10,7 @@ pub(crate) fn of_model(model: &Model) -> Option<Sampling> {
     let keys = model.metadata.as_deref().unwrap_or(&model.card);
     let number = |name: &str| {
         let value = keys.value(&format!("general.sampling.{name}"))?;
-        let whole =
-            value.as_i64().map(|whole| whole as f64).or(value.as_u64().map(|whole| whole as f64));
-        Some(whole.or(value.as_f64())? as f32).filter(|number| number.is_finite())
+        Some(value.as_number()? as f32).filter(|number| number.is_finite())
     };
     let settings = ["temp", "top_k", "top_p", "min_p", "penalty_repeat"].map(number);
     let [temperature, top_k, top_p, min_p, penalty] = settings;

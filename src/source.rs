@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tritpack_converter::{Location, Needed, OpenOptions, SourceName, Watch};
 use tritpack_packer::Gguf;
-use tritpack_runtime::Settings;
+use tritpack_runtime::{Settings, Task};
 use tritpack_ternary::{Change, Code, Model, Rule, Sampling};
 use tritpack_verify::{RuleTrials, vocabulary_rule};
 
@@ -182,7 +182,8 @@ impl Source {
         let mut model = read(rule)?;
         let mut trials = None;
         if self.finds_rule && rule.is_none() {
-            let (text, settings) = (self.trial_text.as_deref(), Settings::on_cpu());
+            let text = self.trial_text.as_deref();
+            let settings = Settings { task: Task::verifying(), ..Settings::on_cpu() };
             let open = |rule| read(Some(rule));
             if model.ternary.is_ok() {
                 rule = vocabulary_rule(&model, open, text, &settings, progress)?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tritpack_packer::Gguf;
+use tritpack_runtime::{Settings, Task};
 use tritpack_ternary::{Model, Rule};
 use tritpack_verify::{Gates, Request, Rounded, RuleTrials, SavedLogits};
 
@@ -135,6 +136,10 @@ impl VerifyOptions {
         self.saved.as_deref().map_or(Ok(()), SavedLogits::check)
     }
 
+    fn settings(&self, context: &Context) -> Result<Settings> {
+        Ok(Settings { task: Task::verifying(), ..self.decoding.settings(context)? })
+    }
+
     /// `source` under `rule`, and how that rule compares with the others on its `masters`.
     fn rounded(
         &self,
@@ -149,7 +154,7 @@ impl VerifyOptions {
         let model = open(rule)?;
         let trials = match trials {
             None if masters.check_runnable().is_ok() => {
-                let settings = self.decoding.settings(context)?;
+                let settings = self.settings(context)?;
                 Some(RuleTrials::run(
                     masters,
                     open,
@@ -179,7 +184,7 @@ impl VerifyOptions {
             saved: self.saved.as_deref(),
             server: self.server.as_deref().map(|url| (url, self.server_timeout)),
             mmproj,
-            settings: &self.decoding.settings(context)?,
+            settings: &self.settings(context)?,
         };
         tritpack_verify::verify(file, model, source, &request, &context.progress)
     }

@@ -10,7 +10,6 @@ use tritpack_kernels::{Pool, probe};
 use tritpack_runtime::sample::Query;
 use tritpack_runtime::{
     Batch, Device, Footprint, Pending, Ranks, Runner, Sequence, Settings, Traffic, Wanted,
-    piece_length,
 };
 use tritpack_ternary::{Error, Model, Progress, Result};
 
@@ -224,9 +223,8 @@ impl Passes<'_> {
         workload: Workload,
         progress: &Progress,
     ) -> Result<()> {
-        let depth = self.runner.depth();
         let tokens = workload.streams * workload.prompt_tokens;
-        let length = piece_length(tokens, self.runner.batch_size(), depth);
+        let length = self.runner.piece_length(tokens);
         for (stream, sequence) in sequences.iter_mut().enumerate() {
             let prompt = workload.prompt(stream, self.runner.architecture().settings.vocabulary);
             self.runner.restart(sequence, workload.length())?;

@@ -1,15 +1,21 @@
 //! The front of a GGUF file: counts, metadata and the tensor directory.
 //!
-//! The layout is that of `docs/gguf.md` in ggml. gguf-rs-lib supplies the values; its own reader
-//! is not used, because it refuses most ternary type ids and keys that hold a hyphen.
+//! The layout is that of `docs/gguf.md` in ggml.
 
 use std::collections::HashMap;
 use std::ptr;
 use std::sync::Arc;
 
-use gguf_rs_lib::format::{GGUFHeader, GGUFValueType, MetadataArray};
-use tritpack_ternary::{Code, Error, Extent, Metadata, ReadAt, Result, Value, limits};
+use tritpack_ternary::{
+    Code, Error, Extent, Metadata, ReadAt, Result, TextsBuilder, Value, ValueType, limits,
+};
 use twox_hash::XxHash3_64;
+
+const MAGIC: [u8; 4] = *b"GGUF";
+/// The version that we write.
+const VERSION: u32 = 3;
+/// The size of those two, and of the counts of tensors and of keys.
+const PREAMBLE_BYTES: u64 = 4 + 4 + 8 + 8;
 
 /// The alignment of the tensors that we write, and GGUF's default.
 pub(crate) const ALIGNMENT: u64 = 32;
@@ -67,7 +73,7 @@ impl Header {
         let mut metadata = Metadata::default();
         let mut digests = Vec::new();
         for _ in 0..limits::METADATA_KEYS.check(reader.u64()?)? {
-            let key = reader.text()?;
+            let key = reader.text()?.to_owned();
             let start = reader.position;
             let value = reader.value_type().and_then(|kind| reader.value(kind, 0));
             let value = value.map_err(|e| e.at(format_args!("key `{key:.100}`")))?;
@@ -128,20 +134,20 @@ impl Reader<'_> {
         self.array().map(u64::from_le_bytes)
     }
 
-    fn text(&mut self) -> Result<String> {
+    fn text(&mut self) -> Result<&str> {
         let start = self.position;
         let length = self.u64()?;
-        let text = str::from_utf8(self.take(length)?).map(str::to_owned);
+        let text = str::from_utf8(self.take(length)?);
         text.map_err(|_| invalid(format!("the text at byte {start} is not UTF-8")))
     }
 
     fn version(&mut self) -> Result<()> {
-        if self.array()? != *b"GGUF" {
+        if self.array()? != MAGIC {
             let hint = "give a GGUF file, or the folder of a checkpoint";
             return Err(Error::refused(Code::NotGguf, "this is not a GGUF file", hint));
         }
         match self.u32()? {
-            2 | 3 => Ok(()),
+            2 | VERSION => Ok(()),
             version if (1..=3).contains(&version.swap_bytes()) => Err(Error::refused(
                 Code::BigEndian,
                 "this GGUF file is big-endian",
@@ -155,34 +161,41 @@ impl Reader<'_> {
         }
     }
 
-    fn value_type(&mut self) -> Result<GGUFValueType> {
+    fn value_type(&mut self) -> Result<ValueType> {
         let id = self.u32()?;
-        GGUFValueType::from_u32(id).map_err(|_| invalid(format!("{id} is no type of value")))
+        ValueType::from_id(id).ok_or_else(|| invalid(format!("{id} is no type of value")))
     }
 
-    fn value(&mut self, kind: GGUFValueType, depth: u64) -> Result<Value> {
-        if let Some(size) = kind.size_in_bytes() {
-            let value = Value::read_from(&mut self.take(size as u64)?, kind);
-            return value.map_err(|cause| invalid(cause.to_string()));
+    fn value(&mut self, kind: ValueType, depth: u64) -> Result<Value> {
+        if let Some(size) = kind.size() {
+            let value = kind.decode(self.take(size as u64)?);
+            return value.ok_or_else(|| invalid("a flag is neither 0 nor 1"));
         }
-        if kind == GGUFValueType::String {
-            return self.text().map(Value::String);
+        if kind == ValueType::String {
+            return Ok(Value::String(self.text()?.to_owned()));
         }
         limits::NESTING.check(depth + 1)?;
         let element_type = self.value_type()?;
         let length = self.u64()?;
         self.values = self.values.saturating_add(length);
         limits::METADATA_VALUES.check(self.values)?;
-        self.expect(length * element_type.size_in_bytes().unwrap_or(8) as u64)?;
+        self.expect(length * element_type.size().unwrap_or(8) as u64)?;
+        if element_type == ValueType::String {
+            let mut texts = TextsBuilder::default();
+            for _ in 0..length {
+                texts.push(self.text()?);
+            }
+            return Ok(Value::Texts(texts.finish()));
+        }
         let mut values = Vec::with_capacity(length as usize);
         for _ in 0..length {
             values.push(self.value(element_type, depth + 1)?);
         }
-        Ok(Value::Array(Box::new(MetadataArray { element_type, length, values })))
+        Ok(Value::Array(element_type, values))
     }
 
     fn entry(&mut self) -> Result<Entry> {
-        let name = self.text()?;
+        let name = self.text()?.to_owned();
         let rank = self.u32()? as usize;
         if rank > MAX_DIMENSIONS {
             let message = format!("it has {rank} dimensions, but GGUF allows {MAX_DIMENSIONS}");
@@ -194,34 +207,12 @@ impl Reader<'_> {
     }
 }
 
-/// Metadata as the bytes that a file holds, which take a fraction of the memory of the values.
+/// Metadata as the bytes that a file holds.
 #[derive(Clone, Default)]
 pub(crate) struct Encoded {
     digests: Vec<KeyDigest>,
     /// Each key with its value.
     entries: Vec<Arc<Vec<u8>>>,
-}
-
-fn put_text(text: &str, out: &mut Vec<u8>) {
-    out.extend((text.len() as u64).to_le_bytes());
-    out.extend(text.as_bytes());
-}
-
-/// The library checks a whole array before it writes one, which for a vocabulary takes longer than
-/// the writing does. So it is only given the elements.
-fn put_value(value: &Value, out: &mut Vec<u8>) {
-    match value {
-        Value::String(text) => put_text(text, out),
-        // The types and the scores of tokens.
-        Value::I32(number) => out.extend(number.to_le_bytes()),
-        Value::F32(number) => out.extend(number.to_le_bytes()),
-        Value::Array(array) => {
-            out.extend((array.element_type as u32).to_le_bytes());
-            out.extend((array.values.len() as u64).to_le_bytes());
-            array.values.iter().for_each(|element| put_value(element, out));
-        }
-        number => number.write_to(out).expect("a Vec takes any bytes"),
-    }
 }
 
 impl Encoded {
@@ -242,10 +233,10 @@ impl Encoded {
                 return (self.digests[at].clone(), self.entries[at].clone());
             }
             let mut bytes = Vec::new();
-            put_text(key, &mut bytes);
+            Value::encode_text(key, &mut bytes);
             let start = bytes.len();
             bytes.extend((value.value_type() as u32).to_le_bytes());
-            put_value(value, &mut bytes);
+            value.encode(&mut bytes);
             let digest = XxHash3_64::oneshot(&bytes[start..]);
             (KeyDigest { name: key.to_owned(), digest }, Arc::new(bytes))
         };
@@ -265,17 +256,17 @@ impl Encoded {
 /// The size of a header with its padding.
 pub(crate) fn size<'a>(metadata_bytes: u64, entries: impl Iterator<Item = &'a Entry>) -> u64 {
     let directory: u64 = entries.map(Entry::header_bytes).sum();
-    (GGUFHeader::size() as u64 + metadata_bytes + directory).next_multiple_of(ALIGNMENT)
+    (PREAMBLE_BYTES + metadata_bytes + directory).next_multiple_of(ALIGNMENT)
 }
 
 /// A header, without its padding.
 pub(crate) fn encode(metadata: &[&Encoded], entries: &[&Entry]) -> Vec<u8> {
-    let keys = metadata.iter().map(|encoded| encoded.digests.len() as u64).sum();
-    let mut out = Vec::new();
-    GGUFHeader::new(entries.len() as u64, keys).write_to(&mut out).expect("a Vec takes any bytes");
+    let keys: usize = metadata.iter().map(|encoded| encoded.digests.len()).sum();
+    let mut out = [MAGIC, VERSION.to_le_bytes()].concat();
+    out.extend([entries.len(), keys].into_iter().flat_map(|count| (count as u64).to_le_bytes()));
     metadata.iter().flat_map(|encoded| &encoded.entries).for_each(|bytes| out.extend(&**bytes));
     for entry in entries {
-        put_text(&entry.name, &mut out);
+        Value::encode_text(&entry.name, &mut out);
         out.extend((entry.dimensions.len() as u32).to_le_bytes());
         out.extend(entry.dimensions.iter().rev().flat_map(|n| n.to_le_bytes()));
         out.extend(entry.type_id.to_le_bytes());

@@ -12,6 +12,7 @@ use tritpack_ternary::{Architecture, Axis, Model, Progress, Result, TensorId};
 use crate::batch::{Batch, State};
 use crate::cpu::Cpu;
 use crate::gpu::GpuBackend;
+use crate::pass_sizes::PassSizes;
 use crate::settings::{Device, Settings};
 use crate::steps::Program;
 use crate::trace::{Output, Rounding};
@@ -49,8 +50,8 @@ pub(crate) trait Backend: Send {
     /// Whether it runs a whole pass in another way than one step after another.
     fn overlaps_steps(&self) -> bool;
 
-    /// The most tokens that a batch may have.
-    fn batch_size(&self) -> usize;
+    /// The passes that it takes.
+    fn pass_sizes(&self) -> PassSizes;
 
     /// The number of its card and the bytes that are free there, if it knows them.
     fn free_memory(&self) -> Result<Option<(usize, u64)>> {

@@ -12,6 +12,7 @@ mod decoder;
 mod division;
 mod gpu;
 mod loading;
+mod pass_sizes;
 mod perplexity;
 mod pipeline;
 mod ranks;
@@ -22,22 +23,22 @@ mod scheduler;
 mod score;
 mod settings;
 mod shard;
+mod system;
 mod trace;
 
 pub use backend::Footprint;
 pub use batch::{Batch, Sequence, Snapshot, Wanted};
 pub use decoder::Decoder;
-pub use division::{Split, Task, processor_name};
+pub use division::{Split, Task};
 pub use perplexity::{perplexity, windows};
 pub use pipeline::Pending;
 pub use ranks::{Ranks, Traffic, launch};
 pub use rope::RopeClass;
 pub use runner::{Runner, check_length, quick_digest};
 pub use sampler::{Sampler, Sampling};
-pub use scheduler::{
-    Capacity, Choice, Event, Finish, Prompt, Request, Scheduler, Size, piece_length,
-};
+pub use scheduler::{Capacity, Choice, Event, Finish, Prompt, Request, Scheduler, Size};
 pub use score::{Divergence, Surprise, likeliest, log_total};
 pub use settings::{Device, Settings, check_device};
+pub use system::processor_name;
 pub use trace::{Output, Record, Rounding};
 pub use tritpack_kernels::sample::{self, Score};

@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use tritpack_kernels::ComputeLayout;
 use tritpack_ternary::{Architecture, Model, Progress, Result};
 
 use crate::backend::{self, Backend};
 use crate::division::{Split, card_turn};
+use crate::pass_sizes::PassSizes;
 use crate::pipeline::{Pipeline, Stage};
 use crate::ranks::Ranks;
 use crate::settings::{Device, Settings};
@@ -15,7 +17,7 @@ use crate::trace::Rounding;
 
 /// What holds for a pass through the back ends of all ranks.
 pub(crate) struct Capabilities {
-    pub batch_size: usize,
+    pub pass_sizes: PassSizes,
     pub overlaps_steps: bool,
     pub rounding: Rounding,
     /// The first rank with each kind of back end.
@@ -28,7 +30,7 @@ struct Description {
     kernel: String,
     /// The adapter and the layout.
     variant: String,
-    batch_size: usize,
+    pass_sizes: PassSizes,
     overlaps_steps: bool,
     /// For each matrix of its stretch.
     int8_groups: Vec<Option<usize>>,
@@ -41,7 +43,7 @@ impl Description {
         Self {
             kernel: footprint.kernel.into(),
             variant: format!("{:?} {:?}", footprint.adapter, footprint.layout),
-            batch_size: backend.batch_size(),
+            pass_sizes: backend.pass_sizes(),
             overlaps_steps: backend.overlaps_steps(),
             int8_groups: program
                 .matrices()
@@ -71,7 +73,7 @@ impl Loaded {
         settings.ranks.record_division(Split::Rows, "by rows".into());
         let backend = backend::load(model, &program, settings, 0, progress)?;
         let capabilities = Capabilities {
-            batch_size: backend.batch_size(),
+            pass_sizes: backend.pass_sizes(),
             overlaps_steps: backend.overlaps_steps(),
             rounding: backend.rounding().clone(),
             distinct_ranks: vec![0],
@@ -98,25 +100,30 @@ impl Loaded {
             stretches.iter().map(|own| whole.stretch(own.clone())).collect();
         let program = programs[ranks.rank()].clone();
         let device = if program.steps.is_empty() { Device::Cpu } else { settings.device };
-        let alone = Settings { device, ..settings.alone() };
+        // Ranks on one node would try the layouts at once, with memory scarce. For one stream they
+        // then take turns, and each has all the node's bandwidth for a part of its cores.
+        let shares_node =
+            ranks.all(ranks.node())?.iter().filter(|&own| *own == ranks.node()).count() > 1;
+        let layout = settings.layout.or(shares_node.then_some(ComputeLayout::TwoBit));
+        let alone = Settings { device, layout, ..settings.alone() };
         let backend = backend::load(model, &program, &alone, card_turn(settings)?, progress)?;
         // Loading takes each rank its own time, which the others should not spend spinning.
         ranks.meet();
         let descriptions = ranks.all(Description::of(&*backend, &program))?;
 
         let mut capabilities = Capabilities {
-            batch_size: usize::MAX,
+            pass_sizes: PassSizes::up_to(usize::MAX),
             overlaps_steps: false,
             rounding: backend.rounding().clone(),
             distinct_ranks: Vec::new(),
         };
-        let Capabilities { batch_size, overlaps_steps, rounding, distinct_ranks } =
+        let Capabilities { pass_sizes, overlaps_steps, rounding, distinct_ranks } =
             &mut capabilities;
         let (mut stages, mut shares) = (Vec::new(), Vec::new());
         let kind = |rank: usize| (&descriptions[rank].kernel, &descriptions[rank].variant);
         for rank in (0..ranks.count()).filter(|&rank| !stretches[rank].is_empty()) {
             let (program, own) = (&programs[rank], &descriptions[rank]);
-            *batch_size = own.batch_size.min(*batch_size);
+            *pass_sizes = pass_sizes.and(own.pass_sizes);
             *overlaps_steps |= own.overlaps_steps;
             let groups = program.matrices().zip(&own.int8_groups);
             rounding.int8_groups.extend(groups.filter_map(|(id, &group)| Some((id, group?))));

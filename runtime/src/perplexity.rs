@@ -2,7 +2,7 @@
 
 use tritpack_ternary::{Code, Error, Result};
 
-use crate::{Decoder, Event, Prompt, Request, Sampling, Scheduler, Size, piece_length};
+use crate::{Decoder, Event, Prompt, Request, Sampling, Scheduler, Size};
 
 /// Cuts `tokens` into texts of at most `length`. If they begin with `bos`, so does each text.
 pub fn windows(tokens: &[u32], bos: Option<u32>, length: usize) -> Vec<Vec<u32>> {
@@ -33,11 +33,7 @@ pub fn perplexity(
     let (depth, batch_size) = (runner.depth(), runner.batch_size());
     let in_flight = match depth {
         1 => batch_size / context,
-        _ => {
-            (runner.prompt_depth() * piece_length(tokens.len(), batch_size, depth))
-                .div_ceil(context)
-                + 1
-        }
+        _ => (runner.prompt_depth() * runner.piece_length(tokens.len())).div_ceil(context) + 1,
     };
     let slots = in_flight.clamp(1, MOST_WINDOWS * depth).min(windows.len()).min(batch_size);
     // They are added up in their own order, whichever ends first.

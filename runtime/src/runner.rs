@@ -104,7 +104,12 @@ impl Runner {
 
     /// The most tokens that a batch may have.
     pub fn batch_size(&self) -> usize {
-        self.capabilities.batch_size
+        self.capabilities.pass_sizes.most_tokens
+    }
+
+    /// The best size for the passes over so many `tokens` of prompts.
+    pub fn piece_length(&self, tokens: usize) -> usize {
+        self.capabilities.pass_sizes.piece_length(tokens, self.depth())
     }
 
     /// The most rows of logits that sampling and scoring hold at once.

@@ -50,7 +50,7 @@ pub struct Settings {
     pub ranks: Ranks,
     /// How they divide the model.
     pub split: Option<Split>,
-    /// What they divide it for.
+    /// What it is loaded for.
     pub task: Task,
 }
 
@@ -69,7 +69,12 @@ impl Settings {
         }
     }
 
-    /// The same, for steps that this rank takes without the others.
+    /// The layout, unless a trial has to tell. BITCOS can be the faster only for single tokens.
+    pub(crate) fn known_layout(&self) -> Option<ComputeLayout> {
+        self.layout.or((!self.task.is_mostly_single_tokens()).then_some(ComputeLayout::TwoBit))
+    }
+
+    /// The same settings, for steps that this rank takes without the others.
     pub(crate) fn alone(&self) -> Self {
         Self { ranks: Ranks::default(), ..self.clone() }
     }

@@ -88,7 +88,6 @@ impl Server {
     pub fn run(self, listener: Option<Listener>, progress: &Progress) -> Result<u64> {
         let sizes = self.sizes();
         let Self { name, mut tokenizer, sampling, runner, scheduler, ranks, timeout, .. } = self;
-        tokenizer.prepare()?;
         tokenizer.limit_words(MAX_WORD_BYTES);
         let (queue, inbox) = RequestQueue::new(sizes);
         let capacity = scheduler.capacity();

@@ -71,6 +71,7 @@ impl Arguments {
         let [prompt, answer] = USUAL_REQUEST;
         opened.settings.task =
             Task { context: size.context, ..Task::generating(slots, prompt, answer) };
+        opened.tokenizer.prepare()?;
         let runner = opened.load_engine(context)?;
         let Opened { model, tokenizer, .. } = opened;
         let scheduler = Scheduler::new(&runner, size, tokenizer.stops()).map_err(advise)?;

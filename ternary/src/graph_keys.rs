@@ -62,7 +62,7 @@ impl<'a> KeyReader<'a> {
 
     /// Whether the file has a list for `key`.
     pub fn is_list(self, key: &str) -> bool {
-        matches!(self.metadata.value(&self.full(key)), Some(Value::Array(_)))
+        self.metadata.value(&self.full(key)).and_then(Value::array_length).is_some()
     }
 
     /// The value of `key`, if the file has it.
@@ -116,12 +116,9 @@ fn plain(value: &Value) -> Plain<'_> {
     match value {
         Value::Bool(flag) => Plain::Flag(*flag),
         Value::String(text) => Plain::Text(text),
-        Value::Array(array) => Plain::Collection(array.values.len()),
-        number => {
-            let whole = number.as_i64().map(|whole| whole as f64);
-            let count = number.as_u64().map(|count| count as f64);
-            Plain::Number(whole.or(count).or(number.as_f64()).unwrap_or(f64::NAN))
-        }
+        Value::Texts(texts) => Plain::Collection(texts.len()),
+        Value::Array(_, values) => Plain::Collection(values.len()),
+        number => Plain::Number(number.as_number().unwrap_or(f64::NAN)),
     }
 }
 

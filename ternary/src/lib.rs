@@ -36,7 +36,9 @@ mod stamp;
 mod storage;
 mod survey;
 mod tensor;
+mod texts;
 mod torch_mean;
+mod value;
 mod vocabulary;
 
 pub use architecture::{
@@ -52,7 +54,7 @@ pub use encoding::Encoding;
 pub use entropy::Histogram;
 pub use error::{Error, ErrorKind, Result, Warning};
 pub use float::Float;
-pub use metadata::{FromValue, Metadata, Value};
+pub use metadata::{FromValue, Metadata};
 pub use model::Model;
 pub use original::{Original, Pipeline};
 pub use progress::Progress;
@@ -65,4 +67,6 @@ pub use stamp::Stamp;
 pub use storage::{Extent, InputFile, ReadAt};
 pub use survey::{Counts, Grid, Scales, Survey, Tally};
 pub use tensor::{Cost, Data, Dense, DenseRows, Shape, Tensor, Ternary, TritRows, bands};
+pub use texts::{TextIndex, Texts, TextsBuilder};
+pub use value::{Value, ValueType};
 pub use vocabulary::{SPLITS, Segmenter, Split, Step, TokenKind, Vocabulary};

@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-pub use gguf_rs_lib::format::MetadataValue as Value;
-use gguf_rs_lib::format::{GGUFValueType, MetadataArray};
 use indexmap::IndexMap;
 
-use crate::{Code, Error, Result};
+use crate::{Code, Error, Result, Texts, Value, ValueType};
 
 /// Keys and values. Getters give `None` for a missing key and an error for a wrong type.
 ///
@@ -31,26 +29,23 @@ impl Metadata {
     }
 
     /// Sets an array of strings.
-    pub fn set_texts(&mut self, key: &str, texts: impl IntoIterator<Item = impl Into<String>>) {
-        let values = texts.into_iter().map(|text| Value::String(text.into()));
-        self.set_array(key, GGUFValueType::String, values);
+    pub fn set_texts(&mut self, key: &str, texts: impl IntoIterator<Item = impl AsRef<str>>) {
+        self.set(key, Value::Texts(texts.into_iter().collect()));
     }
 
     /// Sets an array of u32.
     pub fn set_counts(&mut self, key: &str, counts: impl IntoIterator<Item = usize>) {
-        self.set_array(key, GGUFValueType::U32, counts.into_iter().map(|n| Value::U32(n as u32)));
+        self.set_array(key, ValueType::U32, counts.into_iter().map(|n| Value::U32(n as u32)));
     }
 
-    /// Sets an array whose `values` are all of `element_type`.
+    /// Sets an array whose `values` are all of `element_type`, and are no strings.
     pub fn set_array(
         &mut self,
         key: &str,
-        element_type: GGUFValueType,
+        element_type: ValueType,
         values: impl Iterator<Item = Value>,
     ) {
-        let values: Vec<Value> = values.collect();
-        let array = MetadataArray { element_type, length: values.len() as u64, values };
-        self.set(key, Value::Array(Box::new(array)));
+        self.set(key, Value::Array(element_type, values.collect()));
     }
 
     /// Drops the keys that `keep` rejects.
@@ -85,41 +80,50 @@ impl Metadata {
 pub trait FromValue<'a>: Sized {
     /// The value, if it is of a matching type.
     fn from_value(value: &'a Value) -> Option<Self>;
+
+    /// The same for an element of an array of strings.
+    fn from_text(_text: &'a str) -> Option<Self> {
+        None
+    }
 }
 
 impl<'a> FromValue<'a> for &'a str {
     fn from_value(value: &'a Value) -> Option<Self> {
         value.as_str()
     }
+
+    fn from_text(text: &'a str) -> Option<Self> {
+        Some(text)
+    }
 }
 
 impl FromValue<'_> for bool {
     fn from_value(value: &Value) -> Option<Self> {
-        value.as_bool()
+        if let Value::Bool(flag) = *value { Some(flag) } else { None }
     }
 }
 
 impl FromValue<'_> for f32 {
     fn from_value(value: &Value) -> Option<Self> {
-        value.as_f64().map(|real| real as f32)
+        value.as_float().map(|real| real as f32)
     }
 }
 
 impl FromValue<'_> for u64 {
     fn from_value(value: &Value) -> Option<Self> {
-        value.as_u64().or_else(|| value.as_i64()?.try_into().ok())
+        value.as_integer()?.try_into().ok()
     }
 }
 
 impl FromValue<'_> for i64 {
     fn from_value(value: &Value) -> Option<Self> {
-        value.as_i64().or_else(|| value.as_u64()?.try_into().ok())
+        value.as_integer()?.try_into().ok()
     }
 }
 
 impl FromValue<'_> for u32 {
     fn from_value(value: &Value) -> Option<Self> {
-        u64::from_value(value)?.try_into().ok()
+        value.as_integer()?.try_into().ok()
     }
 }
 
@@ -129,9 +133,22 @@ impl FromValue<'_> for usize {
     }
 }
 
+/// An empty array is one of any type.
+impl FromValue<'_> for Texts {
+    fn from_value(value: &Value) -> Option<Self> {
+        match value {
+            Value::Texts(texts) => Some(texts.clone()),
+            _ => (value.array_length()? == 0).then(Self::default),
+        }
+    }
+}
+
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
     fn from_value(value: &'a Value) -> Option<Self> {
-        let Value::Array(array) = value else { return None };
-        array.values.iter().map(T::from_value).collect()
+        match value {
+            Value::Array(_, values) => values.iter().map(T::from_value).collect(),
+            Value::Texts(texts) => texts.iter().map(T::from_text).collect(),
+            _ => None,
+        }
     }
 }

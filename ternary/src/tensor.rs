@@ -287,6 +287,14 @@ impl Tensor {
         })
     }
 
+    /// Replaces `bytes` with those of `rows` of a dense tensor, unchecked, and gives their type.
+    pub fn read_bytes(&self, rows: Range<usize>, bytes: &mut Vec<u8>) -> Result<Encoding> {
+        let Data::Dense(dense) = &self.data else { unreachable!("{} is ternary", self.name) };
+        bytes.resize(rows.len() * dense.encoding.bytes(self.shape.columns()), 0);
+        dense.rows.read(rows, bytes).map_err(|e| e.in_tensor(&self.name))?;
+        Ok(dense.encoding)
+    }
+
     /// Calls `work` with the bytes of `rows` of a dense tensor, a band at a time. Floats and
     /// block scales are checked to be finite.
     pub fn for_bytes(
@@ -294,12 +302,9 @@ impl Tensor {
         rows: Range<usize>,
         mut work: impl FnMut(Range<usize>, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let Data::Dense(dense) = &self.data else { unreachable!("{} is ternary", self.name) };
-        let mut bytes = Vec::new();
-        let outcome = bands(rows, self.shape.columns()).try_for_each(|rows| {
-            bytes.resize(rows.len() * dense.encoding.bytes(self.shape.columns()), 0);
-            dense.rows.read(rows.clone(), &mut bytes)?;
-            dense.encoding.check_finite(&bytes, self.shape.columns())?;
+        let (mut bytes, columns) = (Vec::new(), self.shape.columns());
+        let outcome = bands(rows, columns).try_for_each(|rows| {
+            self.read_bytes(rows.clone(), &mut bytes)?.check_finite(&bytes, columns)?;
             work(rows, &bytes)
         });
         outcome.map_err(|e| e.in_tensor(&self.name))

@@ -22,7 +22,7 @@ pub fn read(path: &Path, limit: Limit) -> Result<String> {
         let message = format!("`{}` is not UTF-8 text", path.display());
         return Err(Error::refused(Code::InvalidText, message, "save the file as UTF-8"));
     }
-    Ok(text.replace("\r\n", "\n"))
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n") } else { text.into_owned() })
 }
 
 /// Explains a file that is one of the things a failed download leaves in its place.

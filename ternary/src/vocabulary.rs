@@ -1,8 +1,6 @@
 //! A tokenizer as GGUF describes one.
 
-use foldhash::{HashSet, HashSetExt};
-
-use crate::{Code, Error, Original, Result, Warning};
+use crate::{Code, Error, Original, Result, TextIndex, Texts, Warning};
 
 /// What a token is for. The values are those of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,7 +152,7 @@ pub enum Segmenter {
         /// How text is cut into words.
         split: &'static Split,
         /// `left right`, in rank order.
-        merges: Vec<String>,
+        merges: Texts,
         /// Whether a word that is a token is taken whole.
         ignore_merges: bool,
         /// Whether text is brought to Unicode's composed form first.
@@ -177,7 +175,7 @@ pub enum Segmenter {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Vocabulary {
     /// By id.
-    pub tokens: Vec<String>,
+    pub tokens: Texts,
     /// By id.
     pub kinds: Vec<TokenKind>,
     /// The algorithm.
@@ -215,6 +213,17 @@ const TURN_ENDS: [&str; 7] = [
     "<|END_OF_TURN_TOKEN|>",
 ];
 
+/// The first of `merges` that does not make one `known` token of two.
+fn first_stray_merge<'a>(merges: &'a Texts, known: &TextIndex) -> Option<&'a str> {
+    let mut joined = String::new();
+    let mut joins = |(left, right): (&str, &str)| {
+        joined.clear();
+        joined.extend([left, right]);
+        [left, right, &joined].into_iter().all(|token| known.find(token).is_some())
+    };
+    merges.iter().find(|merge| !merge.split_once(' ').is_some_and(&mut joins))
+}
+
 impl Vocabulary {
     /// Refuses a vocabulary that an engine would crash on.
     pub fn validate(self) -> Result<Self> {
@@ -228,9 +237,9 @@ impl Vocabulary {
         if (self.add_bos && self.bos.is_none()) || (self.add_eos && self.stops.is_empty()) {
             return invalid("the tokenizer adds a start or end token that it does not name".into());
         }
-        let mut known = HashSet::with_capacity(count);
-        if let Some(token) = self.tokens.iter().find(|token| !known.insert(token.as_str())) {
-            return invalid(format!("the token {token:?} has two ids"));
+        let known = TextIndex::new(&self.tokens);
+        if let Some(&id) = known.repeated().first() {
+            return invalid(format!("the token {:?} has two ids", &self.tokens[id]));
         }
         match &self.segmenter {
             _ if self.kinds.len() != count => invalid("not every token has a type".into()),
@@ -238,24 +247,16 @@ impl Vocabulary {
                 invalid("not every token has a score".into())
             }
             Segmenter::Pieces { .. } => Ok(self),
-            Segmenter::BytePairs { merges, .. } => {
-                let mut joined = String::new();
-                let mut joins = |(left, right): (&str, &str)| {
-                    joined.clear();
-                    joined.extend([left, right]);
-                    known.contains(left) & known.contains(right) & known.contains(&*joined)
-                };
-                match merges.iter().find(|merge| !merge.split_once(' ').is_some_and(&mut joins)) {
-                    Some(merge) => invalid(format!("the merge {merge:?} does not join two tokens")),
-                    None => Ok(self),
-                }
-            }
+            Segmenter::BytePairs { merges, .. } => match first_stray_merge(merges, &known) {
+                Some(merge) => invalid(format!("the merge {merge:?} does not join two tokens")),
+                None => Ok(self),
+            },
         }
     }
 
     /// The id of the token with this text. It searches them all.
     pub fn id_of(&self, text: &str) -> Option<u32> {
-        self.tokens.iter().position(|token| token == text).map(|id| id as u32)
+        self.tokens.position(text).map(|id| id as u32)
     }
 
     /// Says so if the chat template and the vocabulary disagree on how a turn ends.
@@ -292,7 +293,7 @@ impl Vocabulary {
         Some(format!(
             "ends turns with `{:.100}`, and the stop tokens lack `{}`, the vocabulary's own end of \
              a turn",
-            self.tokens[eos as usize], self.tokens[*unused as usize]
+            &self.tokens[eos as usize], &self.tokens[*unused as usize]
         ))
     }
 

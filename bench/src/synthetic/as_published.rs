@@ -39,11 +39,11 @@ fn byte_pairs(count: usize) -> Vocabulary {
     kinds.push(TokenKind::Control);
     tokens.push("<|endoftext|>".into());
     Vocabulary {
-        tokens,
+        tokens: tokens.iter().collect(),
         kinds,
         segmenter: Segmenter::BytePairs {
             split: &SPLITS[0],
-            merges,
+            merges: merges.iter().collect(),
             ignore_merges: true,
             nfc: false,
         },

@@ -10,9 +10,9 @@ use super::pieces::pieces;
 use super::{Published, model};
 
 pub(super) fn vocabulary(count: usize) -> Vocabulary {
-    let (tokens, kinds) = pieces(count).unzip();
+    let (tokens, kinds): (Vec<String>, _) = pieces(count).unzip();
     Vocabulary {
-        tokens,
+        tokens: tokens.iter().collect(),
         kinds,
         segmenter: Segmenter::Pieces {
             scores: (0..count).map(|id| -(id as f32)).collect(),

@@ -90,8 +90,8 @@ pub fn settings(keys: &Metadata, decimal: fn(f32) -> f64) -> Result<Value> {
         }
         let number = match sampling.holds {
             // llama.cpp turns top-k off with any number below one, and transformers with zero.
-            Type::Integer(_) => value.as_i64().map(|whole| json!(whole.max(0))),
-            _ => value.as_f64().map(|real| json!(decimal(real as f32))),
+            Type::Integer(_) => value.as_integer().map(|whole| json!(whole.max(0) as u64)),
+            _ => value.as_float().map(|real| json!(decimal(real as f32))),
         };
         settings.extend(number.map(|number| (name.to_owned(), number)));
         asks_to_sample |= name != "repetition_penalty";

@@ -88,7 +88,7 @@ pub(super) fn model(vocabulary: &Vocabulary, count: usize, settings: &mut Value)
     let piece = |id: usize| {
         let is_unknown = vocabulary.unknown == Some(id as u32);
         let kind = if is_unknown { TokenKind::Unknown } else { vocabulary.kinds[id] };
-        let piece = Some(vocabulary.tokens[id].clone());
+        let piece = Some(vocabulary.tokens[id].to_owned());
         SentencePiece { piece, score: Some(scores[id]), r#type: Some(kind as i32) }
     };
     let id =

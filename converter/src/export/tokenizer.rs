@@ -17,7 +17,7 @@ pub(super) fn files(vocabulary: &Vocabulary) -> Vec<File> {
                 "pretokenizers": split.steps.iter().map(pre_tokenizer).collect::<Value>(),
             },
             "decoder": pre_tokenizer(&Step::ByteLevel { pattern: true }),
-            "model": { "type": "BPE", "merges": merges, "ignore_merges": ignore_merges },
+            "model": { "type": "BPE", "merges": Vec::from_iter(merges.iter()), "ignore_merges": ignore_merges },
         })),
         Segmenter::Pieces { .. } => pieces::stages(vocabulary),
     };
@@ -100,9 +100,9 @@ fn added_tokens(vocabulary: &Vocabulary) -> impl Iterator<Item = (u32, Value)> {
 
 /// Completes `stages` to a `tokenizer.json`.
 fn pipeline(vocabulary: &Vocabulary, own_tokens: usize, mut stages: Value) -> Value {
-    let own = vocabulary.tokens[..own_tokens].iter().zip(&vocabulary.kinds).zip(0_u32..);
+    let own = vocabulary.tokens.iter().take(own_tokens).zip(&vocabulary.kinds).zip(0_u32..);
     let own = own.filter(|((_, kind), _)| **kind != TokenKind::Padding);
-    let ids: Map<_, _> = own.map(|((text, _), id)| (text.clone(), json!(id))).collect();
+    let ids: Map<_, _> = own.map(|((text, _), id)| (text.to_owned(), json!(id))).collect();
     let added = added_tokens(vocabulary).map(|(id, mut token)| {
         token["id"] = json!(id);
         token
@@ -157,10 +157,9 @@ fn post_processor(vocabulary: &Vocabulary) -> Value {
         let sequence = json!({ "Sequence": { "id": name, "type_id": type_id } });
         [first.map(special), Some(sequence), last.map(special)].into_iter().flatten().collect()
     };
-    let special = first
-        .into_iter()
-        .chain(last)
-        .map(|id| (text(id).clone(), json!({ "id": text(id), "ids": [id], "tokens": [text(id)] })));
+    let special = first.into_iter().chain(last).map(|id| {
+        (text(id).to_owned(), json!({ "id": text(id), "ids": [id], "tokens": [text(id)] }))
+    });
     let special: Map<_, _> = special.collect();
     if special.is_empty() {
         return Value::Null;

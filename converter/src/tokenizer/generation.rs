@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::json;
 use tritpack_ternary::limits::SETTINGS_BYTES;
-use tritpack_ternary::{Code, Result, Warning, text};
+use tritpack_ternary::{Code, Result, Texts, Warning, text};
 
 use super::keys;
 use crate::json::{Document, Node};
@@ -18,7 +18,7 @@ pub(super) fn stops(
     folder: &Path,
     config: Node,
     own: impl Iterator<Item = u32>,
-    tokens: &[String],
+    tokens: &Texts,
     warnings: &mut Vec<Warning>,
 ) -> Result<Vec<u32>> {
     let generation = Document::read(folder, "generation_config.json", SETTINGS_BYTES)?;
@@ -42,7 +42,7 @@ pub(super) fn stops(
     stops.retain(|&id| seen.insert(id));
 
     let stop_texts: HashSet<&str> =
-        stops.iter().filter_map(|&id| tokens.get(id as usize)).map(String::as_str).collect();
+        stops.iter().filter_map(|&id| tokens.get(id as usize)).collect();
     let is_stop = |string: &Node| string.value.as_str().is_some_and(|s| stop_texts.contains(s));
     let strings = generation.at("stop_strings").items();
     let lost: Vec<Node> = strings.filter(|string| !is_stop(string)).collect();
@@ -53,7 +53,7 @@ pub(super) fn stops(
 }
 
 /// The value as the id of one of `tokens`, if it is that.
-pub(super) fn token_id(value: Node, tokens: &[String]) -> Option<u32> {
+pub(super) fn token_id(value: Node, tokens: &Texts) -> Option<u32> {
     value.require::<u32>().ok().filter(|&id| (id as usize) < tokens.len())
 }
 

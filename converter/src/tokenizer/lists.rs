@@ -1,21 +1,20 @@
 //! The tokens and the merges of a `tokenizer.json`.
 //!
 //! They are nearly all of the file, and a tree of JSON values for them would take most of the time
-//! of opening a checkpoint. So they are borrowed from the text, if they are written the usual way.
+//! of opening a checkpoint. So they are read straight into lists, if they are written the usual way.
 
 use std::borrow::Cow;
 use std::fmt;
 
-use foldhash::HashMap;
-use serde::de::{self, SeqAccess, Visitor};
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
-use tritpack_ternary::Result;
+use tritpack_ternary::{Result, TextIndex, Texts, TextsBuilder};
 
 use super::keys;
 use crate::json::{Census, Document, Node};
 
-#[derive(Deserialize, PartialEq, Eq, Hash)]
+#[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// A merge is a list of its two sides. Old files join them with a space.
@@ -54,74 +53,148 @@ impl<'de: 'a, 'a> Deserialize<'de> for Merge<'a> {
     }
 }
 
-pub(super) struct Lists<'a> {
-    ids: HashMap<Text<'a>, u32>,
-    merges: Vec<Merge<'a>>,
+/// The tokens with their ids, in the order of the file.
+#[derive(Default)]
+struct Tokens {
+    texts: TextsBuilder,
+    ids: Vec<u32>,
 }
 
-impl<'a> Lists<'a> {
+impl Tokens {
+    fn push(&mut self, text: &str, id: u32) {
+        self.texts.push(text);
+        self.ids.push(id);
+    }
+}
+
+impl<'de> Visitor<'de> for Tokens {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("the id of each token")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut tokens: A) -> Result<Self, A::Error> {
+        while let Some((Text(text), id)) = tokens.next_entry()? {
+            self.push(&text, id);
+        }
+        Ok(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Tokens {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_map(Self::default())
+    }
+}
+
+/// The left side and the right side of each merge, in turn.
+#[derive(Default)]
+struct Merges(TextsBuilder);
+
+impl Merges {
+    fn push(&mut self, Merge([left, right]): Merge) {
+        self.0.push(&left);
+        self.0.push(&right);
+    }
+}
+
+impl<'de> Visitor<'de> for Merges {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a list of merges")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut merges: A) -> Result<Self, A::Error> {
+        while let Some(merge) = merges.next_element()? {
+            self.push(merge);
+        }
+        Ok(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Merges {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_seq(Self::default())
+    }
+}
+
+pub(super) struct Lists {
+    texts: Texts,
+    ids: Vec<u32>,
+    places: TextIndex,
+    sides: Texts,
+}
+
+impl Lists {
+    fn new(Tokens { texts, ids }: Tokens, Merges(sides): Merges) -> Self {
+        let texts = texts.finish();
+        Self { places: TextIndex::new(&texts), texts, ids, sides: sides.finish() }
+    }
+
     /// Parses the file `name`. If its lists are returned, the document lacks them.
-    pub(super) fn parse(name: &str, text: &'a str) -> Result<(Document, Option<Self>)> {
+    pub(super) fn parse(name: &str, text: &str) -> Result<(Document, Option<Self>)> {
         #[derive(Deserialize)]
-        struct File<'a> {
-            #[serde(borrow)]
-            model: Model<'a>,
+        struct File {
+            model: Model,
             #[serde(flatten)]
             rest: Map<String, Value>,
         }
 
         #[derive(Deserialize)]
-        struct Model<'a> {
-            #[serde(borrow)]
-            vocab: HashMap<Text<'a>, u32>,
-            #[serde(borrow)]
-            merges: Vec<Merge<'a>>,
+        struct Model {
+            vocab: Tokens,
+            merges: Merges,
             #[serde(flatten)]
             rest: Map<String, Value>,
         }
 
         Census::of(text.as_bytes())?;
         match serde_json::from_str(text) {
-            Ok(File { model, mut rest }) if !model.vocab.is_empty() => {
+            Ok(File { model, mut rest }) if !model.vocab.ids.is_empty() => {
                 rest.insert("model".into(), model.rest.into());
-                Ok((
-                    Document::of(name, rest),
-                    Some(Self { ids: model.vocab, merges: model.merges }),
-                ))
+                Ok((Document::of(name, rest), Some(Self::new(model.vocab, model.merges))))
             }
             _ => Ok((Document::parse(name, text)?, None)),
         }
     }
 
     /// The lists that are still in `model`, or what is wrong with them.
-    pub(super) fn of(model: Node<'a>) -> Result<Self> {
-        let merges = keys::list(model.at("merges"))?.items().map(|merge| {
-            Merge::deserialize(merge.value).map_err(|_| merge.invalid("a pair of tokens"))
-        });
-        let vocabulary = model.at("vocab");
+    pub(super) fn of(model: Node) -> Result<Self> {
+        let (vocabulary, listed) = (model.at("vocab"), keys::list(model.at("merges"))?);
         if vocabulary.members().next().is_none() {
             return Err(vocabulary.invalid("the id of each token"));
         }
-        let ids = vocabulary.members().map(|token| Ok((Text(token.key.into()), token.require()?)));
-        Ok(Self { ids: ids.collect::<Result<_>>()?, merges: merges.collect::<Result<_>>()? })
+        let (mut tokens, mut merges) = (Tokens::default(), Merges::default());
+        for token in vocabulary.members() {
+            tokens.push(token.key, token.require()?);
+        }
+        for merge in listed.items() {
+            let sides = Merge::deserialize(merge.value);
+            merges.push(sides.map_err(|_| merge.invalid("a pair of tokens"))?);
+        }
+        Ok(Self::new(tokens, merges))
     }
 
     /// The id of the token with this `text`.
     pub(super) fn id(&self, text: &str) -> Option<u32> {
-        let ids: &HashMap<Text, u32> = &self.ids;
-        ids.get(&Text(text.into())).copied()
+        self.places.find(text).map(|place| self.ids[place])
     }
 
-    /// Each token's id and text, in rising order.
+    /// Each token's id and text, in rising order. One that is listed twice has its last id.
     pub(super) fn tokens(&self) -> Vec<(u32, &str)> {
-        let mut tokens: Vec<_> = self.ids.iter().map(|(text, &id)| (id, &*text.0)).collect();
+        let is_last = |place: &usize| self.places.repeated().binary_search(place).is_err();
+        let places = (0..self.ids.len()).filter(is_last);
+        let mut tokens: Vec<_> =
+            places.map(|place| (self.ids[place], &self.texts[place])).collect();
         tokens.sort_unstable();
         tokens
     }
 
     /// The two sides of each merge, in rank order.
     pub(super) fn merges(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.merges.iter().map(|Merge([left, right])| (&**left, &**right))
+        (0..self.sides.len()).step_by(2).map(|left| (&self.sides[left], &self.sides[left + 1]))
     }
 }
 
@@ -130,16 +203,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn borrowed_lists_are_those_of_the_tree_of_values() {
+    fn lists_that_are_read_straight_are_those_of_the_tree_of_values() {
         let text = r#"{"model": {"vocab": {"a": 7, "\"": 1, "b": 2, "a": 0}, "type": "BPE",
             "merges": ["a b", "\" b c", ["\u0062", "a"]]}, "decoder": null}"#;
-        let (rest, borrowed) = Lists::parse("x", text).unwrap();
+        let (rest, straight) = Lists::parse("x", text).unwrap();
         assert_eq!(
             rest.root().value,
             &serde_json::json!({"model": {"type": "BPE"}, "decoder": null})
         );
         let whole = Document::parse("x", text).unwrap();
-        for lists in [borrowed.unwrap(), Lists::of(whole.root().at("model")).unwrap()] {
+        for lists in [straight.unwrap(), Lists::of(whole.root().at("model")).unwrap()] {
             assert_eq!(lists.tokens(), [(0, "a"), (1, "\""), (2, "b")]);
             assert!(lists.merges().eq([("a", "b"), ("\"", "b c"), ("b", "a")]));
         }

@@ -5,7 +5,8 @@
 
 use serde_json::json;
 use tritpack_ternary::{
-    Code, Original, Pipeline, Result, SPLITS, Segmenter, Split, Step, TokenKind, Warning,
+    Code, Original, Pipeline, Result, SPLITS, Segmenter, Split, Step, TextsBuilder, TokenKind,
+    Warning,
 };
 
 use super::class::{self, ByteLevelClass, TokenizerClass};
@@ -18,9 +19,9 @@ use crate::json::Node;
 pub(crate) const SPACE: &str = "\u{2581}";
 
 /// `lists` are those of `file`, if they were taken out of it.
-pub(super) fn read<'a>(
-    file: Node<'a>,
-    lists: Option<Lists<'a>>,
+pub(super) fn read(
+    file: Node,
+    lists: Option<Lists>,
     setup: Setup,
     warnings: &mut Vec<Warning>,
 ) -> Result<Core> {
@@ -198,8 +199,11 @@ fn byte_pairs(
     (split, nfc): (&'static Split, bool),
     ignore_merges: bool,
 ) -> Segmenter {
-    let merges = lists.merges().map(|(left, right)| [left, right].join(" ")).collect();
-    Segmenter::BytePairs { split, merges, ignore_merges, nfc }
+    let mut merges = TextsBuilder::default();
+    for (left, right) in lists.merges() {
+        merges.push_joined(&[left, " ", right]);
+    }
+    Segmenter::BytePairs { split, merges: merges.finish(), ignore_merges, nfc }
 }
 
 /// The file's merges behind the stages of `class`.

@@ -1,8 +1,11 @@
 //! The tokens by id, gathered from files that each know some of them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use tritpack_ternary::{Code, Error, Result, TokenKind, Warning, limits, text};
+use foldhash::HashMap;
+use tritpack_ternary::{
+    Code, Error, Result, Texts, TextsBuilder, TokenKind, Warning, limits, text,
+};
 
 use super::keys;
 use crate::json::Node;
@@ -46,7 +49,9 @@ impl<'a> Added<'a> {
 pub(super) struct Table {
     /// The rows of the embedding, if they are known.
     rows: Option<usize>,
-    tokens: Vec<Option<(String, TokenKind)>>,
+    texts: TextsBuilder,
+    /// For each id, the place of its text among those, and its kind.
+    tokens: Vec<Option<(usize, TokenKind)>>,
     /// Of each added token that a file describes. The last file to do so decides.
     matching: BTreeMap<u32, Matching>,
     /// The number of tokens in the tokenizer's model.
@@ -61,7 +66,7 @@ pub(super) struct Table {
 
 /// A token and a kind for each id, and the ids of the added tokens that are found in special ways.
 pub(super) struct Finished {
-    pub(super) tokens: Vec<String>,
+    pub(super) tokens: Texts,
     pub(super) kinds: Vec<TokenKind>,
     pub(super) strips: [Vec<u32>; 2],
     pub(super) normalized: Vec<u32>,
@@ -72,12 +77,16 @@ impl Table {
         Self { rows, ..Self::default() }
     }
 
-    fn place(&mut self, id: usize) -> Result<&mut Option<(String, TokenKind)>> {
+    /// The kind of the token `id`, which is entered as `text` if it is new.
+    fn kind_mut(&mut self, id: usize, text: &str) -> Result<&mut TokenKind> {
         let count = limits::TOKENS.check((id as u64).saturating_add(1))?;
         if self.tokens.len() < count {
             self.tokens.resize(count, None);
         }
-        Ok(&mut self.tokens[id])
+        let (place, kind) =
+            self.tokens[id].get_or_insert_with(|| (self.texts.push(text), TokenKind::Normal));
+        let known = &self.texts[*place];
+        if known == text { Ok(kind) } else { Err(shared_id(id, text, known)) }
     }
 
     /// Enters a token of the tokenizer's model.
@@ -88,16 +97,17 @@ impl Table {
             let hint = "name the tokenizer that was saved with these weights with --tokenizer";
             return Err(Error::refused(Code::Inconsistent, message, hint));
         }
-        self.own_count += 1;
-        match self.place(id)?.replace((text.to_owned(), kind)) {
-            Some((other, _)) => Err(shared_id(id, text, &other)),
-            None => Ok(()),
+        if let Some(other) = self.text(id) {
+            return Err(shared_id(id, text, other));
         }
+        self.own_count += 1;
+        *self.kind_mut(id, text)? = kind;
+        Ok(())
     }
 
     /// The text of the token `id`.
     pub(super) fn text(&self, id: usize) -> Option<&str> {
-        Some(&self.tokens.get(id)?.as_ref()?.0)
+        Some(&self.texts[self.tokens.get(id)?.as_ref()?.0])
     }
 
     pub(super) fn has_row(&self, id: usize) -> bool {
@@ -109,12 +119,6 @@ impl Table {
     pub(super) fn append(&mut self, text: &str) -> usize {
         let next = self.own_count + self.appended.len();
         *self.appended.entry(text.to_owned()).or_insert(next)
-    }
-
-    /// The kind of the token `id`, which is entered as `text` if it is new.
-    fn kind_mut(&mut self, id: usize, text: &str) -> Result<&mut TokenKind> {
-        let (known, kind) = self.place(id)?.get_or_insert_with(|| (text.into(), TokenKind::Normal));
-        if known == text { Ok(kind) } else { Err(shared_id(id, text, known)) }
     }
 
     /// Enters an added token, which other files may have named already.
@@ -213,15 +217,15 @@ impl Table {
             }
         }
         self.tokens.resize(self.rows.unwrap_or(self.tokens.len()), None);
-        let padding = |id| (format!("[PAD{id}]"), TokenKind::Padding);
+        let mut padding = |id| (self.texts.push(&format!("[PAD{id}]")), TokenKind::Padding);
         let tokens = self.tokens.into_iter().enumerate();
-        let (tokens, kinds) =
+        let (places, kinds): (Vec<_>, _) =
             tokens.map(|(id, token)| token.unwrap_or_else(|| padding(id))).unzip();
         let ids_where = |test: &dyn Fn(&Matching) -> bool| {
             self.matching.iter().filter(|(_, found)| test(found)).map(|(&id, _)| id).collect()
         };
         Finished {
-            tokens,
+            tokens: places.into_iter().map(|place| &self.texts[place]).collect(),
             kinds,
             strips: [0, 1].map(|side| ids_where(&|matching| matching.strips[side])),
             normalized: ids_where(&|matching| matching.normalized),

@@ -20,7 +20,7 @@ pub(super) fn define(vocabulary: &mut Vocabulary, roles: &BTreeMap<String, Strin
     let eos = vocabulary.stops.first().copied();
     // llama.cpp takes a default id for either of these if the file has none.
     for (name, id) in [("bos_token", vocabulary.bos), ("eos_token", eos)] {
-        match roles.get(name) {
+        match roles.get(name).map(String::as_str) {
             None => values.insert(name, UNDEFINED.into()),
             token if token == text(id) => values.remove(name),
             _ => None,

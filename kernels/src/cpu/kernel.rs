@@ -49,7 +49,8 @@ macro_rules! kernels {
                 }
             }
 
-            pub(crate) fn is_wide(self) -> bool {
+            /// Whether it has the registers to multiply a batch of any size as it reads the weights.
+            pub fn is_wide(self) -> bool {
                 match self.0 {
                     Set::Scalar => Scalar::WIDE,
                     $(#[cfg(target_arch = $target)] Set::$variant(_) => <$isa>::WIDE,)*

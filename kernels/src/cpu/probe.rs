@@ -82,8 +82,9 @@ pub fn faster_layout(
     const ROUNDS: usize = 9;
     /// No round starts after this time, once there are three.
     const BUDGET: Duration = Duration::from_millis(40);
-    /// BITCOS takes longer to load and to multiply with a batch, so it must win by this much.
-    const MARGIN: f64 = 0.98;
+    /// BITCOS must win by this much. It takes longer to load and to multiply with a prompt, and a
+    /// whole model gains less by it than a product does.
+    const MARGIN: f64 = 0.95;
     if !isa::CAN_EVICT {
         return Ok(ComputeLayout::TwoBit);
     }

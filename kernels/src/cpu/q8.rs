@@ -11,12 +11,15 @@ use tritpack_ternary::{Result, Tensor};
 
 use crate::cpu::isa::{Isa, Job, PREFETCH, splat};
 use crate::cpu::memory::Piece;
-use crate::cpu::ternary::{Rounded, SCALES_AHEAD, Segments, accumulate};
+use crate::cpu::ternary::{Rounded, SCALES_AHEAD, Segments, add_scaled, parts_of};
 use crate::cpu::{Kernel, Loader, PANEL};
 
 /// For each four columns of 32, the weights of each row.
 type Block = [[[u8; 4]; PANEL]; 8];
 type Scales = [u16; PANEL];
+
+/// The tokens whose sums and results fit wide registers.
+const TOGETHER: usize = 4;
 
 pub(crate) struct Q8Matrix {
     pub segments: Segments,
@@ -94,35 +97,57 @@ impl Product<'_> {
     /// Writes each token's products with `P` of the `count` panels.
     #[inline(always)]
     fn multiply<I: Isa, const P: usize>(&mut self, isa: I, panels: [usize; P], count: usize) {
+        let mut first = 0;
+        while I::WIDE && first + TOGETHER <= self.tokens.len() {
+            self.multiply_tokens::<I, P, TOGETHER>(isa, panels, first, count);
+            first += TOGETHER;
+        }
+        for token in first..self.tokens.len() {
+            self.multiply_tokens::<I, P, 1>(isa, panels, token, count);
+        }
+    }
+
+    /// The same for `T` tokens from `first` on, which share each load of the weights.
+    #[inline(always)]
+    fn multiply_tokens<I: Isa, const P: usize, const T: usize>(
+        &mut self,
+        isa: I,
+        panels: [usize; P],
+        first: usize,
+        count: usize,
+    ) {
         let length = self.tokens[0].blocks.len();
         let blocks = panels.map(|panel| &self.blocks[panel * length..][..length]);
         let scales = panels.map(|panel| &self.scales[panel * length..][..length]);
-        for (token, out) in self.tokens.iter().zip(self.out.chunks_mut(count)) {
-            let mut results = [I::Floats::zeroed(); P];
-            let activations = token.blocks.iter().zip(&token.corrections);
-            for (index, (quads, &correction)) in (0..length).zip(activations) {
+        let tokens: [_; T] = std::array::from_fn(|t| self.tokens[first + t]);
+        let (activations, corrections) = parts_of(tokens, 0..length, 0..length);
+        let mut results = [[I::Floats::zeroed(); P]; T];
+        for index in 0..length {
+            let mut totals = [[I::Ints::zeroed(); P]; T];
+            for t in 0..T {
+                totals[t] = [splat(corrections[t][index].offset * I::BYTE_BIAS); P];
+            }
+            for quad in 0..8 {
                 for p in 0..P {
-                    let offset = splat(correction.offset * I::BYTE_BIAS);
-                    let total = dot_block(isa, offset, &blocks[p][index], quads);
-                    isa.prefetch(scales[p].as_ptr().wrapping_add(index + SCALES_AHEAD).cast());
-                    let scale = isa.load_f16(scales[p][index]);
-                    results[p] = accumulate(isa, results[p], total, scale, correction);
+                    let weights = &blocks[p][index][quad];
+                    isa.prefetch(weights.as_ptr().cast::<u8>().wrapping_add(PREFETCH));
+                    for t in 0..T {
+                        let quad = activations[t][index][quad];
+                        totals[t][p] = isa.dot_bytes(totals[t][p], cast(*weights), quad);
+                    }
                 }
             }
+            let mut row_scales = [I::Floats::zeroed(); P];
             for p in 0..P {
-                out[panels[p]] = cast(results[p]);
+                isa.prefetch(scales[p].as_ptr().wrapping_add(index + SCALES_AHEAD).cast());
+                row_scales[p] = isa.load_f16(scales[p][index]);
+            }
+            add_scaled(isa, &mut results, &totals, row_scales, &corrections, index);
+        }
+        for t in 0..T {
+            for p in 0..P {
+                self.out[(first + t) * count + panels[p]] = cast(results[t][p]);
             }
         }
     }
-}
-
-/// Adds a block times 32 activations to `total`, and asks for a later block.
-#[inline(always)]
-fn dot_block<I: Isa>(isa: I, mut total: I::Ints, block: &Block, quads: &[[i8; 4]; 8]) -> I::Ints {
-    let ahead = block.as_ptr().cast::<u8>().wrapping_add(PREFETCH);
-    for quad in 0..8 {
-        isa.prefetch(ahead.wrapping_add(64 * quad));
-        total = isa.dot_bytes(total, cast(block[quad]), quads[quad]);
-    }
-    total
 }

@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::hash::Hasher;
 
-use gguf_rs_lib::format::GGUFValueType;
-use tritpack_ternary::{Metadata, Result, Value};
+use tritpack_ternary::{Metadata, Result, Value, ValueType};
 use twox_hash::XxHash3_64;
 
 use crate::header::{ALIGNMENT_KEY, Encoded, Entry, KeyDigest, invalid};
@@ -45,14 +44,14 @@ pub(crate) fn write(
     let mut metadata = Metadata::default();
     metadata.set_texts(TENSOR_NAMES, entries.iter().map(|entry| &entry.name));
     metadata.set_counts(TENSOR_TYPES, entries.iter().map(|entry| entry.type_id as usize));
-    metadata.set_array(TENSOR_DIGESTS, GGUFValueType::U64, digests.map(Value::U64));
+    metadata.set_array(TENSOR_DIGESTS, ValueType::U64, digests.map(Value::U64));
     metadata.set(SHAPES, Value::U64(digest_of_shapes(entries.iter().copied())));
 
     let of_tensors = Encoded::new(&metadata);
     let keys = description.digests().iter().chain(of_tensors.digests());
     let keys = keys.filter(|key| is_covered(&key.name));
     metadata.set_texts(KEY_NAMES, keys.clone().map(|key| &key.name));
-    metadata.set_array(KEY_DIGESTS, GGUFValueType::U64, keys.map(|key| Value::U64(key.digest)));
+    metadata.set_array(KEY_DIGESTS, ValueType::U64, keys.map(|key| Value::U64(key.digest)));
     metadata
 }
 

@@ -62,6 +62,6 @@ pub(crate) fn source_keys(model: &Model) -> Metadata {
 /// A value with its type, as a file has it. Unlike values, these are equal for a NaN.
 pub(crate) fn value_bytes(value: &Value) -> Vec<u8> {
     let mut bytes = vec![value.value_type() as u8];
-    value.write_to(&mut bytes).expect("arrays hold one type, and a Vec takes any bytes");
+    value.encode(&mut bytes);
     bytes
 }

@@ -6,7 +6,6 @@
 
 use std::sync::Arc;
 
-use gguf_rs_lib::format::GGUFValueType;
 use tritpack_ternary::general::{self, Type};
 use tritpack_ternary::{
     Change, Code, Error, Family, Metadata, Model, Result, Value, Vocabulary, Warning,
@@ -177,7 +176,7 @@ fn type_of_value(key: &str, value: &Value) -> Result<Type> {
         Value::U32(_) => Ok(Type::Count),
         Value::I32(_) => Ok(Type::Integer(i32::MIN)),
         Value::F32(_) => Ok(Type::Real(f32::MAX)),
-        Value::Array(array) if array.element_type == GGUFValueType::String => Ok(Type::Texts),
+        Value::Texts(_) => Ok(Type::Texts),
         _ => {
             let reason = "the source has it in a type that --set does not write";
             Err(refusal(key, reason, "edit the file with gguf-py"))

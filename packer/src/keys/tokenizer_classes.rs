@@ -115,8 +115,5 @@ pub(super) fn review(metadata: &Metadata, warnings: &mut Vec<Warning>) {
 }
 
 fn is_off(value: &Value) -> bool {
-    match value {
-        Value::Array(array) => array.values.is_empty(),
-        _ => value.as_bool() == Some(false),
-    }
+    value.array_length() == Some(0) || *value == Value::Bool(false)
 }

@@ -3,10 +3,9 @@
 //! Our keys only ever refine the engines'. Where an edit has made the two disagree, the engines'
 //! win, so that we see the tokenizer that they will use.
 
-use gguf_rs_lib::format::GGUFValueType;
 use tritpack_ternary::{
-    Code, Error, Metadata, Result, SPLITS, Segmenter, Split, TokenKind, Value, Vocabulary, Warning,
-    limits,
+    Code, Error, Metadata, Result, SPLITS, Segmenter, Split, Texts, TokenKind, Value, ValueType,
+    Vocabulary, Warning, limits,
 };
 
 use super::tokenizer_classes;
@@ -74,7 +73,7 @@ pub(crate) fn implies_ignore_merges(pre: &str) -> bool {
 }
 
 fn is_known_stop(vocabulary: &Vocabulary, id: u32) -> bool {
-    KNOWN_STOPS.contains(&vocabulary.tokens[id as usize].as_str())
+    KNOWN_STOPS.contains(&&vocabulary.tokens[id as usize])
 }
 
 /// The stop tokens in the order of their keys. If the keys are too few, those after the first go
@@ -133,21 +132,21 @@ pub(crate) fn write(vocabulary: &Vocabulary, metadata: &mut Metadata) {
         Segmenter::BytePairs { split, ref merges, ignore_merges, nfc } => {
             metadata.set_text(MODEL, "gpt2");
             metadata.set_text(PRE, engine_name(split, ignore_merges, nfc));
-            metadata.set_texts(MERGES, merges);
+            metadata.set(MERGES, Value::Texts(merges.clone()));
             metadata.set_text(SPLIT, split.name);
             flags.extend([(IGNORE_MERGES, ignore_merges), (NFC, nfc)]);
         }
         Segmenter::Pieces { ref scores, space_prefix, prefix_after_added, prefix_before_space } => {
             metadata.set_text(MODEL, "llama");
             metadata.set_text(PRE, "default");
-            metadata.set_array(SCORES, GGUFValueType::F32, scores.iter().copied().map(Value::F32));
+            metadata.set_array(SCORES, ValueType::F32, scores.iter().copied().map(Value::F32));
             flags.extend([(SPACE_PREFIX, space_prefix), (PREFIX_AFTER_ADDED, prefix_after_added)]);
             flags.push((PREFIX_BEFORE_SPACE, prefix_before_space));
         }
     }
-    metadata.set_texts(TOKENS, &vocabulary.tokens);
+    metadata.set(TOKENS, Value::Texts(vocabulary.tokens.clone()));
     let kinds = vocabulary.kinds.iter().map(|&kind| Value::I32(kind as i32));
-    metadata.set_array(KINDS, GGUFValueType::I32, kinds);
+    metadata.set_array(KINDS, ValueType::I32, kinds);
     flags.extend(vocabulary.hides_bos_from_templates.then_some((HIDES_BOS, true)));
     for (key, flag) in flags {
         metadata.set(key, Value::Bool(flag));
@@ -187,7 +186,7 @@ pub(crate) fn read(metadata: &Metadata, warnings: &mut Vec<Warning>) -> Result<V
         return Err(unknown_tokenizer(MODEL, model));
     }
     tokenizer_classes::review(metadata, warnings);
-    let tokens = owned(metadata.require(TOKENS)?);
+    let tokens: Texts = metadata.require(TOKENS)?;
     let count = limits::TOKENS.check(tokens.len() as u64)?;
     let kinds = metadata.get::<Vec<u32>>(KINDS)?.unwrap_or_else(|| vec![0; count]);
     let kinds = kinds.into_iter().map(|id| TokenKind::from_id(id).unwrap_or(TokenKind::Normal));
@@ -243,10 +242,6 @@ pub(crate) fn read(metadata: &Metadata, warnings: &mut Vec<Warning>) -> Result<V
     Ok(vocabulary)
 }
 
-fn owned(texts: Vec<&str>) -> Vec<String> {
-    texts.into_iter().map(str::to_owned).collect()
-}
-
 fn unknown_tokenizer(key: &str, value: &str) -> Error {
     let message = format!("`{key}` is `{value:.100}`, a tokenizer that is not supported");
     Error::unsupported(Code::UnknownTokenizer, message)
@@ -254,16 +249,16 @@ fn unknown_tokenizer(key: &str, value: &str) -> Error {
 
 fn byte_pairs(
     metadata: &Metadata,
-    tokens: &[String],
+    tokens: &Texts,
     warnings: &mut Vec<Warning>,
 ) -> Result<Segmenter> {
-    let merges = owned(metadata.require(MERGES)?);
+    let merges = metadata.require(MERGES)?;
     let pre = match metadata.get::<&str>(PRE)? {
         // Microsoft's own file of BitNet 2B4T is among those without one.
         None | Some("default") => {
             let known = |(token, id, _): &&(&str, Option<usize>, &str)| match id {
-                Some(id) => tokens.get(*id).is_some_and(|other| other == token),
-                None => tokens.iter().any(|other| other == token),
+                Some(id) => tokens.get(*id) == Some(token),
+                None => tokens.position(token).is_some(),
             };
             let Some(&(.., guess)) = KNOWN_VOCABULARIES.iter().find(known) else {
                 let message = format!("the file has no `{PRE}`, and its vocabulary is not known");
@@ -305,8 +300,8 @@ fn templates(metadata: &Metadata) -> Result<Vec<(String, String)>> {
 }
 
 /// Engines also stop at tokens that they know by their text, so files often do not name them.
-fn ends_of_turn(tokens: &[String], templates: &[(String, String)]) -> Vec<u32> {
+fn ends_of_turn(tokens: &Texts, templates: &[(String, String)]) -> Vec<u32> {
     let in_use = |mark: &&str| templates.iter().any(|(_, template)| template.contains(mark));
     let marks = ["<|eot_id|>", "<|im_end|>", "<|end|>"].into_iter().filter(in_use);
-    marks.filter_map(|mark| Some(tokens.iter().position(|token| token == mark)? as u32)).collect()
+    marks.filter_map(|mark| Some(tokens.position(mark)? as u32)).collect()
 }

@@ -83,7 +83,7 @@ fn differences(vocabulary: &Vocabulary) -> Vec<String> {
 /// Engines spell a character that is no SentencePiece token in bytes, and never use `<unk>`.
 fn missing_byte(vocabulary: &Vocabulary) -> Option<Warning> {
     let Segmenter::Pieces { .. } = vocabulary.segmenter else { return None };
-    let tokens = vocabulary.tokens.iter().map(String::as_str);
+    let tokens = vocabulary.tokens.iter();
     let bytes: HashSet<&str> = tokens.filter(|token| token.starts_with("<0x")).collect();
     let mut wanted = (0..=u8::MAX).map(|byte| format!("<0x{byte:02X}>"));
     let missing = wanted.find(|token| !bytes.contains(token.as_str()))?;
@@ -101,7 +101,7 @@ fn missed_stops(vocabulary: &Vocabulary, carried: Option<&Metadata>) -> Option<W
         return Some(Warning::new(Code::StopTokenLost, message));
     }
     let missed = vocabulary::stops_that_engines_miss(vocabulary, carried);
-    let name = |&id: &u32| format!("`{:.100}` ({id})", vocabulary.tokens[id as usize]);
+    let name = |&id: &u32| format!("`{:.100}` ({id})", &vocabulary.tokens[id as usize]);
     let message = format!(
         "GGUF has keys for three stop tokens, so only tritpack stops at {}",
         text::list(missed.iter().map(name), "and")

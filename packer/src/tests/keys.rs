@@ -148,7 +148,7 @@ fn words(segmenter: Segmenter, full: bool) -> Vocabulary {
     let ids = |ids: &[u32]| if full { ids.to_vec() } else { Vec::new() };
     let templates = [("tools", "T"), ("default", "<|im_end|>")].map(|(a, b)| (a.into(), b.into()));
     Vocabulary {
-        tokens: ["a", "b", "ab", "<s>", "</s>", "<|im_end|>"].map(String::from).to_vec(),
+        tokens: ["a", "b", "ab", "<s>", "</s>", "<|im_end|>"].into_iter().collect(),
         kinds: (1..=6).filter_map(TokenKind::from_id).collect(),
         segmenter,
         bos: full.then_some(3),
@@ -166,7 +166,7 @@ fn words(segmenter: Segmenter, full: bool) -> Vocabulary {
 
 fn byte_pairs(name: &str, ignore_merges: bool, nfc: bool) -> Segmenter {
     let split = SPLITS.iter().find(|split| split.name == name).unwrap();
-    Segmenter::BytePairs { split, merges: vec!["a b".into()], ignore_merges, nfc }
+    Segmenter::BytePairs { split, merges: ["a b"].into_iter().collect(), ignore_merges, nfc }
 }
 
 #[test]

@@ -26,6 +26,7 @@ use self::weights::{Group, InMemory, Vector};
 use self::workspace::Workspace;
 use crate::backend::{Backend, Footprint, Tally};
 use crate::batch::{Batch, State};
+use crate::pass_sizes::PassSizes;
 use crate::rope::ByRope;
 use crate::settings::Settings;
 use crate::shard::Shard;
@@ -49,6 +50,7 @@ pub(crate) struct Cpu {
     /// Its rows are read from the source as they are needed, and take no memory.
     embedding: Tensor,
     steps: Vec<Step<Vector, Group>>,
+    pass_sizes: PassSizes,
     footprint: Footprint,
     rounding: Rounding,
     space: Workspace,
@@ -65,7 +67,7 @@ impl Cpu {
         let shard = Shard::survey(model, program, ranks, progress)?;
         let kernel = settings.kernel.unwrap_or_else(Kernel::best);
         let mut pool = Pool::new(settings.threads)?;
-        let layout = match settings.layout {
+        let layout = match settings.known_layout() {
             Some(layout) => layout,
             None => faster_layout(&shard, &mut pool, kernel, model.activations)?,
         };
@@ -83,6 +85,11 @@ impl Cpu {
         Ok(Self {
             embedding: shard.tensor(TensorId::outer(Slot::Embedding)).clone(),
             steps,
+            pass_sizes: match kernel.is_wide() {
+                // It reads the weights while it multiplies, as fast for eight tokens as for more.
+                true => PassSizes { most_tokens: BATCH_SIZE, overhead_tokens: 1 },
+                false => PassSizes::up_to(BATCH_SIZE),
+            },
             footprint: weights.tally.footprint(kernel.name(), layout),
             rounding: weights.rounding(program, model.activations),
             space: Workspace::new(workers, attention, ranks.clone(), architecture.settings.width),
@@ -117,8 +124,8 @@ impl Backend for Cpu {
         false
     }
 
-    fn batch_size(&self) -> usize {
-        BATCH_SIZE
+    fn pass_sizes(&self) -> PassSizes {
+        self.pass_sizes
     }
 
     fn new_caches(&self, capacity: usize) -> Result<State> {

@@ -8,7 +8,7 @@ use super::Task;
 use super::machine::{Link, Machine};
 use super::stretches::{self, Load};
 use crate::cpu::BATCH_SIZE;
-use crate::scheduler::piece_length;
+use crate::pass_sizes::PassSizes;
 use crate::steps::{Finish, Program, Step};
 
 /// What a mixer, a feed-forward part or the head asks of a rank.
@@ -120,7 +120,12 @@ impl Costs<'_> {
     /// The passes for the prompts and those that generate, if `depth` are in flight at once.
     fn passes(&self, depth: usize) -> [Passes; 2] {
         let Task { prompt_tokens, scores_prompts, tokens, streams, .. } = *self.task;
-        let piece = piece_length(prompt_tokens, BATCH_SIZE, depth).min(prompt_tokens).max(1);
+        let sizes = self.machines.iter().map(|machine| machine.passes).reduce(PassSizes::and);
+        let piece = sizes
+            .expect("a job has a rank")
+            .piece_length(prompt_tokens, depth)
+            .min(prompt_tokens)
+            .max(1);
         let groups = streams.min(depth) as f64;
         let prompts = Passes {
             count: prompt_tokens.div_ceil(piece) as f64,
@@ -216,7 +221,13 @@ mod tests {
             exchanged_values: 12_288.0,
             ..Block::default()
         };
-        let machine = Machine { first_token: 8e-12, further_token: 3e-12, byte: 4e-11, memory: 0 };
+        let machine = Machine {
+            first_token: 8e-12,
+            further_token: 3e-12,
+            byte: 4e-11,
+            memory: 0,
+            passes: PassSizes::up_to(BATCH_SIZE),
+        };
         let costs = Costs { blocks: &[block; 72], machines: &[machine; 2], task: &task };
         let link = Link { latency, value: 16e-9 / gigabits };
         costs.by_rows(link) < costs.by_layers(&costs.stretches(), link, 4096)

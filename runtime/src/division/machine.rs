@@ -11,11 +11,13 @@ use super::cost::{Block, matrix_bytes};
 use super::{card_turn, memory};
 use crate::backend::{self, Backend};
 use crate::batch::{Batch, Sequence, Wanted};
+use crate::pass_sizes::PassSizes;
 use crate::pipeline::unless_fault;
 use crate::ranks::Ranks;
 use crate::rope::RopeClass;
 use crate::settings::{Device, Settings};
 use crate::steps::Program;
+use crate::system::processor_name;
 use crate::trace::Output;
 
 /// A batch in which unpacking the weights no longer counts for much.
@@ -45,6 +47,8 @@ pub(super) struct Machine {
     pub byte: f64,
     /// The bytes that it has for its blocks.
     pub memory: u64,
+    /// The passes that it takes.
+    pub passes: PassSizes,
 }
 
 impl Machine {
@@ -59,7 +63,8 @@ impl Machine {
         let mut trial = Trial::load(model, program, settings)?;
         ranks.meet();
         let first_token = trial.seconds(1)? / blocks[0].weights;
-        let tokens = TRIAL_TOKENS.min(trial.backend.batch_size());
+        let passes = trial.backend.pass_sizes();
+        let tokens = TRIAL_TOKENS.min(passes.most_tokens);
         let batch = trial.seconds(tokens)? / blocks[0].weights;
         let further_token = (batch - first_token).max(0.0) / (tokens - 1).max(1) as f64;
 
@@ -82,7 +87,7 @@ impl Machine {
             _ => 0.0,
         };
 
-        let mut all = ranks.all(Self { first_token, further_token, byte, memory })?;
+        let mut all = ranks.all(Self { first_token, further_token, byte, memory, passes })?;
         for cpu in cpus.iter().filter(|cpu| cpu.is_some()).collect::<BTreeSet<_>>() {
             let equal = all.iter_mut().zip(&cpus).filter(|(_, other)| *other == cpu);
             even_out(equal.map(|(own, _)| own).collect(), SAME_SPEED_ON_EQUAL_CPUS);
@@ -90,13 +95,6 @@ impl Machine {
         even_out(all.iter_mut().collect(), SAME_SPEED);
         Ok(all)
     }
-}
-
-/// The CPU's model, where Linux tells it.
-pub fn processor_name() -> Option<String> {
-    let facts = std::fs::read_to_string("/proc/cpuinfo").ok()?;
-    let (_, name) = facts.lines().find(|line| line.starts_with("model name"))?.split_once(':')?;
-    Some(name.trim().to_owned())
 }
 
 /// Makes times equal that are within a `factor` of a shorter one.

@@ -7,6 +7,7 @@ use tritpack_ternary::Result;
 use crate::backend::Backend;
 use crate::ranks::Ranks;
 use crate::settings::Device;
+use crate::system::number;
 
 /// Of each limit, one part in so many is left for activations and for the rest of the process.
 const HEADROOM_DIVISOR: u64 = 8;
@@ -35,20 +36,14 @@ fn card((number, bytes): (usize, u64)) -> Limit {
     (format!("card {number} of {visible}"), bytes)
 }
 
-/// The number after `label`, in the line of a file that begins with it.
-fn number(path: impl AsRef<Path>, label: &str) -> Option<u64> {
-    let text = std::fs::read_to_string(path).ok()?;
-    text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.parse().ok()
-}
-
 fn system() -> Option<Limit> {
-    Some(("system".into(), number("/proc/meminfo", "MemAvailable:")? << 10))
+    Some(("system".into(), number("/proc/meminfo", "MemAvailable")? << 10))
 }
 
 /// That of `ulimit -v`.
 fn address_space() -> Option<Limit> {
     let limit = number("/proc/self/limits", "Max address space")?;
-    let used = number("/proc/self/status", "VmSize:")? << 10;
+    let used = number("/proc/self/status", "VmSize")? << 10;
     Some((format!("process {}", std::process::id()), limit.saturating_sub(used)))
 }
 

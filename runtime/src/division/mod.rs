@@ -7,8 +7,6 @@ mod machine;
 mod memory;
 mod stretches;
 
-pub use machine::processor_name;
-
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -39,7 +37,7 @@ impl Split {
     }
 }
 
-/// About what a model is loaded for, which decides how it is best divided.
+/// About what a model is loaded for, which decides how it is best divided and kept.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Task {
     /// The tokens of all prompts together.
@@ -74,12 +72,27 @@ impl Task {
         // One window begins while the one before it ends.
         Self { prompt_tokens: tokens, scores_prompts: true, ..Self::generating(2, context, 0) }
     }
+
+    /// What a verification does: it looks at the result of each pass before it begins the next.
+    pub fn verifying() -> Self {
+        Self { scores_prompts: true, overlaps_passes: false, ..Self::generating(1, 256, 32) }
+    }
+
+    /// Whether passes of a single token take most of its time, loading included.
+    pub(crate) fn is_mostly_single_tokens(&self) -> bool {
+        /// Loading takes about as long as so many passes.
+        const LOADING_PASSES: usize = 16;
+        /// A prompt has about so many tokens in the time of one such pass.
+        const PROMPT_TOKENS_IN_A_PASS: usize = 4;
+        self.streams == 1
+            && self.tokens > LOADING_PASSES + self.prompt_tokens / PROMPT_TOKENS_IN_A_PASS
+    }
 }
 
-/// What a verification does: it looks at the result of each pass before it begins the next.
+/// A turn of a conversation.
 impl Default for Task {
     fn default() -> Self {
-        Self { scores_prompts: true, overlaps_passes: false, ..Self::generating(1, 256, 32) }
+        Self::generating(1, 256, 256)
     }
 }
 

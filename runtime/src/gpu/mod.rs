@@ -20,6 +20,7 @@ use self::weights::GpuLoader;
 use self::workspace::Workspace;
 use crate::backend::{Backend, Footprint, Tally};
 use crate::batch::{Batch, State};
+use crate::pass_sizes::PassSizes;
 use crate::settings::Settings;
 use crate::shard::Shard;
 use crate::steps::{self, Program, Step};
@@ -57,7 +58,8 @@ impl<G: Gpu> GpuBackend<G> {
             || Shard::survey(model, program, &settings.ranks, progress),
         );
         let shard = compiled.and(shard)?;
-        let layout = settings.layout.map_or_else(|| gpu.faster_layout(shard.counts()), Ok)?;
+        let layout =
+            settings.known_layout().map_or_else(|| gpu.faster_layout(shard.counts()), Ok)?;
         let loader =
             GpuLoader { gpu: &gpu, shard: &shard, layout, progress, tally: Tally::default() };
         let embeds = G::EMBEDS && program.embeds();
@@ -115,8 +117,8 @@ impl<G: Gpu> Backend for GpuBackend<G> {
         true
     }
 
-    fn batch_size(&self) -> usize {
-        self.batch_size
+    fn pass_sizes(&self) -> PassSizes {
+        PassSizes::up_to(self.batch_size)
     }
 
     fn free_memory(&self) -> Result<Option<(usize, u64)>> {

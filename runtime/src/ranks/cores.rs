@@ -15,10 +15,9 @@ pub(super) struct Placement {
 impl Placement {
     /// That of this process, which runs on `node`.
     pub fn here(node: String) -> Self {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+        let list = crate::system::field("/proc/self/status", "Cpus_allowed_list");
         // Only Linux has that file. Elsewhere, all ranks of a node count as having the same cores.
-        let cores = list.and_then(parse_list).unwrap_or_else(|| vec![0]);
+        let cores = list.as_deref().and_then(parse_list).unwrap_or_else(|| vec![0]);
         Self { node, cores }
     }
 
@@ -34,7 +33,7 @@ impl Placement {
 /// Reads a list such as `0-3,8`.
 fn parse_list(list: &str) -> Option<Vec<usize>> {
     let mut cores = Vec::new();
-    for range in list.trim().split(',') {
+    for range in list.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         cores.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
     }

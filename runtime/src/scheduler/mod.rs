@@ -27,7 +27,6 @@ use self::admission::Admission;
 use self::constraint::Masker;
 use self::job::Job;
 use self::pass::{Outcome, Pass};
-pub use self::pieces::piece_length;
 pub use self::request::{Capacity, Choice, Event, Finish, Prompt, Request};
 use self::run::Run;
 use self::slot::Slot;
@@ -168,7 +167,7 @@ impl Scheduler {
         self.admission.admit(&mut self.runs, runner)?;
         self.runs.iter_mut().try_for_each(|run| run.follow_rope_class(runner))?;
         let (batch_size, depth) = (runner.batch_size(), runner.depth());
-        let piece = piece_length(self.prompt_tokens(), batch_size, depth);
+        let piece = runner.piece_length(self.prompt_tokens());
         let lengths = pieces::lengths(&self.runs, batch_size, piece, depth);
         let tokens = lengths.iter().sum::<usize>();
         if tokens > 0 {

@@ -8,23 +8,6 @@ use super::run::Run;
 /// Its tokens then come an eighth of a full pass apart, however long a prompt is.
 const PART_FOR_PROMPTS: usize = 8;
 
-/// An empty pass would cost about this part of a full one, for reading and unpacking the weights.
-const PART_FOR_OVERHEAD: usize = 64;
-
-/// The best size for the passes over so many `tokens` of prompts, if `depth` are in flight at once.
-///
-/// Small passes each pay an overhead of `k` tokens. Large ones leave ranks idle while the first goes
-/// in and the last comes out. Passes of `n` take `(tokens / n + depth - 1) (n + k)` in all, which is
-/// least where `n² = tokens k / (depth - 1)`. Kernels have their best sizes at powers of two.
-pub fn piece_length(tokens: usize, batch_size: usize, depth: usize) -> usize {
-    if depth == 1 {
-        return batch_size;
-    }
-    let overhead = batch_size.div_ceil(PART_FOR_OVERHEAD);
-    let best = (tokens.saturating_mul(overhead) / (depth - 1)).isqrt().max(2 * overhead);
-    batch_size.min(1 << best.ilog2())
-}
-
 /// A length for each of `runs`, which may be zero. Together they fit a batch of `batch_size`, of which
 /// prompts get at most `piece`. Each of `depth` passes in flight has its share of the generating runs.
 pub(super) fn lengths(runs: &[Run], batch_size: usize, piece: usize, depth: usize) -> Vec<usize> {

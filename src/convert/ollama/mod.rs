@@ -149,7 +149,7 @@ impl Modelfile {
         })?;
         // ollama tokenizes the prompt as it does a plain text, so it adds these tokens itself.
         let bos = vocabulary.bos.filter(|_| vocabulary.add_bos);
-        let bos = bos.map(|id| vocabulary.tokens[id as usize].as_str());
+        let bos = bos.map(|id| &vocabulary.tokens[id as usize]);
         if bos.is_some_and(|bos| !format.strip_start(bos)) || vocabulary.add_eos {
             let message = "ollama puts the tokenizer's start or end token around a chat prompt, \
                            which the source's template does not";

@@ -48,7 +48,7 @@ impl Conventions {
 pub(crate) fn control_tag(vocabulary: &Vocabulary, token: u32) -> Option<&'static str> {
     let text = vocabulary.tokens.get(token as usize)?;
     let mut tags = [THOUGHT_START, THOUGHT_END, CALL_START, CALL_END].into_iter();
-    tags.find(|tag| vocabulary.kinds[token as usize] == TokenKind::Control && tag == text)
+    tags.find(|tag| vocabulary.kinds[token as usize] == TokenKind::Control && *tag == text)
 }
 
 /// What `token` adds to the text that a grammar matches.

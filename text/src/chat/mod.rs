@@ -53,7 +53,7 @@ fn special_tokens(vocabulary: &Vocabulary) -> impl Iterator<Item = (&str, &str)>
         ("unk_token", vocabulary.unknown),
         ("pad_token", vocabulary.padding),
     ];
-    ids.into_iter().filter_map(|(name, id)| Some((name, vocabulary.tokens[id? as usize].as_str())))
+    ids.into_iter().filter_map(|(name, id)| Some((name, &vocabulary.tokens[id? as usize])))
 }
 
 /// What transformers gives a template.

@@ -62,9 +62,9 @@ impl Quoting {
         for (id, (text, kind)) in (0..).zip(vocabulary.tokens.iter().zip(&vocabulary.kinds)) {
             let ends_turn = kind.is_added() && vocabulary.stops.contains(&id);
             if ends_turn || matches!(kind, TokenKind::Control | TokenKind::Unknown) {
-                controls.push(text.as_str());
-            } else if kind.is_added() && tags.contains(text.as_str()) {
-                added_tags.push(text.as_str());
+                controls.push(text);
+            } else if kind.is_added() && tags.contains(text) {
+                added_tags.push(text);
             } else {
                 continue;
             }

@@ -24,7 +24,7 @@ pub(super) fn ids(vocabulary: &Vocabulary, keep: impl Fn(&str) -> bool) -> Vocab
     let kept = tokens.filter(|&((text, &kind), id)| {
         kind.is_added() || kind == TokenKind::Byte || Some(id) == vocabulary.unknown || keep(text)
     });
-    kept.map(|((text, _), id)| (text.clone(), id)).collect()
+    kept.map(|((text, _), id)| (text.to_owned(), id)).collect()
 }
 
 /// The model that turns words into ids, short of the tokens that `keep` rejects. Of a text that it
@@ -40,7 +40,7 @@ pub(super) fn model(vocabulary: &Vocabulary, keep: impl Fn(&str) -> bool) -> Res
             let merges = scored_merges(vocabulary, scores, keep);
             let mut model = bpe().vocab_and_merges(ids, merges);
             if let Some(unknown) = vocabulary.unknown {
-                model = model.unk_token(vocabulary.tokens[unknown as usize].clone());
+                model = model.unk_token(vocabulary.tokens[unknown as usize].to_owned());
             }
             model.byte_fallback(true).fuse_unk(true).build()
         }
@@ -69,8 +69,7 @@ fn scored_merges(vocabulary: &Vocabulary, scores: &[f32], keep: impl Fn(&str) ->
     let tokens = vocabulary.tokens.iter().zip(&vocabulary.kinds).zip(scores);
     let merged =
         tokens.filter(|((text, kind), _)| kind.is_merged() && text.len() <= LONGEST && keep(text));
-    let mut pieces: Vec<(&str, f32)> =
-        merged.map(|((text, _), &score)| (text.as_str(), score)).collect();
+    let mut pieces: Vec<(&str, f32)> = merged.map(|((text, _), &score)| (text, score)).collect();
     let known: HashSet<&str> = pieces.iter().map(|&(text, _)| text).collect();
     pieces.sort_by(|a, b| b.1.total_cmp(&a.1));
     // Of two ways to make one piece, transformers ranks the one with the longer left part first.

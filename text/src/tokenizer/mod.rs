@@ -105,12 +105,11 @@ impl Tokenizer {
     /// A length that no token's text exceeds.
     pub fn longest_token(&self) -> usize {
         let is_byte_level = matches!(self.vocabulary.segmenter, Segmenter::BytePairs { .. });
-        let length = |(text, &kind): (&String, &TokenKind)| match is_byte_level
-            && kind == TokenKind::Normal
-        {
-            true => text.chars().count(),
-            false => text.len(),
-        };
+        let length =
+            |(text, &kind): (&str, &TokenKind)| match is_byte_level && kind == TokenKind::Normal {
+                true => text.chars().count(),
+                false => text.len(),
+            };
         self.vocabulary.tokens.iter().zip(&self.vocabulary.kinds).map(length).max().unwrap_or(0)
     }
 
@@ -157,7 +156,7 @@ impl Tokenizer {
     /// Refuses a text that plainly has more than `context` tokens, without tokenizing it.
     pub fn check_room(&self, text: &str, context: usize) -> Result<()> {
         // White space may be stripped, and normalization makes one character of at most four.
-        let longest = 4 * self.vocabulary.tokens.iter().map(String::len).max().unwrap_or(1);
+        let longest = 4 * self.vocabulary.tokens.iter().map(str::len).max().unwrap_or(1);
         if text
             .chars()
             .filter(|c| !c.is_whitespace())

@@ -96,7 +96,7 @@ fn cause(
             "`unk_token` or `byte_fallback` for a byte that has no token",
             "to drop such bytes instead, turn both off under `model` in `tokenizer.json`",
         ),
-        _ if normalized.any(|token| text.contains(token.as_str())) => (
+        _ if normalized.any(|token| text.contains(token)) => (
             "an added token that is `normalized`",
             "to accept the difference, list that token with `normalized` false in \
              `tokenizer.json` and in any `added_tokens_decoder`",
@@ -152,7 +152,7 @@ fn by_pipeline(
 
     let reach = Reach::of(words.iter().flatten());
     let keep = |token: &str| reach.may_hold(token);
-    let text = |id: u32| vocabulary.tokens[id as usize].as_str();
+    let text = |id: u32| &vocabulary.tokens[id as usize];
     let merges = match &vocabulary.segmenter {
         Segmenter::BytePairs { merges, .. } => {
             build::listed_merges(merges.iter().filter_map(|pair| pair.split_once(' ')), keep)

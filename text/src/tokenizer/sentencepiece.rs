@@ -26,9 +26,9 @@ impl<'a> Pieces<'a> {
         let mut bytes = HashMap::new();
         for (id, (text, &kind)) in (0..).zip(vocabulary.tokens.iter().zip(&vocabulary.kinds)) {
             if kind == TokenKind::Byte {
-                bytes.insert(text.as_str(), id);
+                bytes.insert(text, id);
             } else if kind.is_merged() && keep(text) {
-                scored.insert(text.as_str(), (id, scores[id as usize]));
+                scored.insert(text, (id, scores[id as usize]));
             }
         }
         Self { scored, bytes, unknown: vocabulary.unknown }

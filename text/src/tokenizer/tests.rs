@@ -15,7 +15,7 @@ fn tokenizer(tokens: Vec<String>, segmenter: Segmenter) -> Tokenizer {
     let mut kinds = vec![TokenKind::Normal; tokens.len()];
     kinds.extend(ADDED.map(|_| TokenKind::UserDefined));
     let vocabulary = Vocabulary {
-        tokens: [tokens, ADDED.map(String::from).to_vec()].concat(),
+        tokens: tokens.into_iter().chain(ADDED.map(String::from)).collect(),
         kinds,
         segmenter,
         bos: None,
@@ -40,9 +40,9 @@ fn of(vocabulary: Vocabulary) -> Tokenizer {
 /// A token for each byte and then the `added` ones, of which the first is the stop token.
 pub(crate) fn with_template(template: &str, added: &[(&str, TokenKind)]) -> Tokenizer {
     let mut vocabulary = Vocabulary::clone(&byte_level(0).vocabulary);
-    vocabulary.tokens.truncate(256);
     vocabulary.kinds.truncate(256);
-    vocabulary.tokens.extend(added.iter().map(|&(text, _)| text.to_owned()));
+    let bytes = vocabulary.tokens.iter().take(256);
+    vocabulary.tokens = bytes.chain(added.iter().map(|&(text, _)| text)).collect();
     vocabulary.kinds.extend(added.iter().map(|&(_, kind)| kind));
     let templates = vec![("default".to_owned(), template.to_owned())];
     of(Vocabulary {
@@ -57,7 +57,7 @@ pub(crate) fn with_template(template: &str, added: &[(&str, TokenKind)]) -> Toke
 fn byte_level(split: usize) -> Tokenizer {
     let split = &SPLITS[split];
     let segmenter =
-        Segmenter::BytePairs { split, merges: Vec::new(), ignore_merges: false, nfc: true };
+        Segmenter::BytePairs { split, merges: Default::default(), ignore_merges: false, nfc: true };
     tokenizer(ByteLevel::alphabet().into_iter().map(String::from).collect(), segmenter)
 }
 
@@ -132,7 +132,7 @@ fn bytes_are_spelled_as_the_library_decodes_them() {
     let tokenizer = byte_level(0);
     let text = tokenizer.encode("naïve \u{a0}\u{ad}\u{7f}\0 世界 🙂\n").unwrap();
     for ids in (0..256).map(|id| vec![id]).chain([text]) {
-        let tokens = ids.iter().map(|&id| tokenizer.vocabulary.tokens[id as usize].clone());
+        let tokens = ids.iter().map(|&id| tokenizer.vocabulary.tokens[id as usize].to_owned());
         assert_eq!(tokenizer.decode(&ids), ByteLevel::default().decode(tokens.collect()).unwrap());
     }
 }

@@ -68,6 +68,7 @@ impl Changes {
             // Equal bytes may still be damaged.
             return Survey::of(pair.a, progress).map(|_| changes);
         }
+        let mut bytes = [Vec::new(), Vec::new()];
         let mut both = [Band::new(columns), Band::new(columns)];
         let mut start = 0;
         for band in bands(0..shape.rows(), columns) {
@@ -81,7 +82,7 @@ impl Changes {
                 pair.a.read_band(rows.clone(), &mut both[0])?;
                 pair.b.read_band(rows.clone(), &mut both[1])?;
                 changes.add_trits(pair, rows.clone(), &both, rounding);
-            } else if !have_equal_bytes(pair, rows.clone())? {
+            } else if !have_equal_bytes(pair, rows.clone(), &mut bytes)? {
                 changes.add_values(pair, rows.clone(), rounding)?;
             }
             progress.advance((rows.len() * columns) as u64)?;
@@ -256,19 +257,13 @@ fn are_stored_alike(a: &Tensor, b: &Tensor, progress: &Progress) -> Result<bool>
 }
 
 /// Whether two dense tensors have the same bytes in the same order, which spares decoding them.
-fn have_equal_bytes(pair: &Pair, rows: Range<usize>) -> Result<bool> {
-    let encoding = pair.a.encoding();
-    if encoding.is_none() || encoding != pair.b.encoding() || pair.row_step() > 1 {
-        return Ok(false);
-    }
-    let mut are_equal = true;
-    pair.a.for_bytes(rows, |rows, a| {
-        pair.b.for_bytes(rows, |_, b| {
-            are_equal &= a == b;
-            Ok(())
-        })
-    })?;
-    Ok(are_equal)
+fn have_equal_bytes(pair: &Pair, rows: Range<usize>, [a, b]: &mut [Vec<u8>; 2]) -> Result<bool> {
+    let encoding = pair.a.encoding().filter(|&own| Some(own) == pair.b.encoding());
+    let Some(encoding) = encoding.filter(|_| pair.row_step() == 1) else { return Ok(false) };
+    pair.a.read_bytes(rows.clone(), a)?;
+    pair.b.read_bytes(rows, b)?;
+    // Decoding names the tensor that has a value which is not finite.
+    Ok(a == b && encoding.check_finite(a, pair.a.shape.columns()).is_ok())
 }
 
 /// Whether the type of the tensor `stored` explains why its row is not that of `exact`. A row that

@@ -135,7 +135,7 @@ impl Comparison<'_> {
                 let share_a_name = a.engine_names.iter().any(|name| b.engine_names.contains(name));
                 let weight = if share_a_name { beyond_gguf } else { Matters };
                 findings.compare(weight, "the pre-tokenizer", a.name, b.name);
-                for (rank, (a, b)) in a_merges.iter().zip(b_merges).enumerate() {
+                for (rank, (a, b)) in a_merges.iter().zip(b_merges.iter()).enumerate() {
                     findings.compare(Matters, format_args!("merge {rank}"), a, b);
                 }
                 findings.compare(Matters, "the merge count", a_merges.len(), b_merges.len());

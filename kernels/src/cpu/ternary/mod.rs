@@ -18,6 +18,7 @@
 mod fill;
 mod product;
 mod rounded;
+mod scratch;
 mod stream;
 mod streamed;
 mod sums;
@@ -26,9 +27,10 @@ mod tiled;
 
 use std::ops::Range;
 
-pub(crate) use product::{SCALES_AHEAD, accumulate};
+pub(crate) use product::SCALES_AHEAD;
 pub(crate) use rounded::Rounded;
 pub(crate) use streamed::FEW_TOKENS;
+pub(crate) use sums::{add_scaled, parts_of};
 use tritpack_ternary::Float;
 
 use crate::cpu::memory::Piece;

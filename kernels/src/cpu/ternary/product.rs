@@ -10,9 +10,10 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice};
 use tritpack_ternary::Float;
 
 use super::rounded::Correction;
+use super::scratch::Scratch;
 use super::stream::{Ring, Stream};
 use super::streamed::{FEW_TOKENS, FewTokens, OneToken};
-use super::tiled::Tiles;
+use super::tiled::{TILE, Tiled};
 use super::{Rounded, Segment, TernaryMatrix, tables};
 use crate::cpu::isa::{Isa, Job, splat};
 use crate::cpu::{Kernel, PANEL};
@@ -105,7 +106,7 @@ impl TernaryMatrix {
 /// Adds a segment's share to `result`. Floats round after each operation, so fusing or reordering
 /// these would change the logits.
 #[inline(always)]
-pub(crate) fn accumulate<I: Isa>(
+pub(super) fn accumulate<I: Isa>(
     isa: I,
     result: I::Floats,
     total: I::Ints,
@@ -128,7 +129,7 @@ pub(super) trait Multiplier {
     /// Writes the products of the `P` panels at `places` among the operands', each of which is next
     /// in its stream.
     fn multiply<I: Isa, const P: usize>(
-        &mut self,
+        &self,
         isa: I,
         operands: &mut Operands,
         places: [usize; P],
@@ -137,7 +138,7 @@ pub(super) trait Multiplier {
 }
 
 /// A product, with streams that start at its first panel and [`Operands::half`] later.
-pub(super) struct Product<'a, S, M>(pub Operands<'a>, pub [S; 2], pub M);
+struct Product<'a, S, M>(Operands<'a>, [S; 2], M);
 
 impl<S: Stream, M: Multiplier> Job for Product<'_, S, M> {
     type Output = ();
@@ -146,7 +147,7 @@ impl<S: Stream, M: Multiplier> Job for Product<'_, S, M> {
     /// panels stay only in wide registers.
     #[inline(always)]
     fn run<I: Isa>(self, isa: I) {
-        let Self(mut operands, [mut first, mut second], mut multiplier) = self;
+        let Self(mut operands, [mut first, mut second], multiplier) = self;
         let (count, half) = (operands.panels.len(), operands.half());
         first.begin(isa);
         if const { !I::WIDE } {
@@ -179,11 +180,13 @@ impl<'a> Operands<'a> {
         match self.tokens.len() {
             1 => kernel.run(Product(self, streams, OneToken)),
             2 => kernel.run(Product(self, streams, FewTokens::<2>)),
-            3..=4 => kernel.run(Product(self, streams, FewTokens::<4>)),
-            5..=FEW_TOKENS if kernel.is_wide() => {
-                kernel.run(Product(self, streams, FewTokens::<FEW_TOKENS>))
-            }
-            _ => Tiles::with(|tiles| kernel.run(Product(self, streams, tiles))),
+            3..=TILE => kernel.run(Product(self, streams, FewTokens::<TILE>)),
+            _ if !kernel.is_wide() => Scratch::with(|[chunk, sums]| {
+                let [stream, _] = streams;
+                kernel.run(Tiled { operands: self, stream, chunk, sums });
+            }),
+            5 | 6 => kernel.run(Product(self, streams, FewTokens::<6>)),
+            _ => kernel.run(Product(self, streams, FewTokens::<FEW_TOKENS>)),
         }
     }
 

@@ -1,10 +1,10 @@
 //! Reads the blocks of either layout, one after another, as 2-bit blocks in registers.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast, cast_slice};
 
+use super::scratch::Scratch;
 use super::{BLOCK, Segment, TernaryMatrix};
 use crate::cpu::isa::scalar::Scalar;
 use crate::cpu::isa::{Isa, Job, PREFETCH};
@@ -121,13 +121,12 @@ impl TernaryMatrix {
         places: [usize; 2],
         work: impl FnOnce([TwoBit; 2]),
     ) {
-        thread_local!(static EXPANDED: RefCell<Vec<Block>> = RefCell::default());
         let length = self.segments.blocks;
         match self.bitcos(panels.start, &mut Ring::zeroed()) {
             None => work(places.map(|place| self.two_bit(panels.start + place))),
-            Some(stream) => EXPANDED.with_borrow_mut(|blocks| {
-                blocks.resize(blocks.len().max(panels.len() * length), Block::zeroed());
-                kernel.run(Expand(stream, &mut blocks[..panels.len() * length]));
+            Some(stream) => Scratch::with(|[scratch, _]| {
+                let blocks = scratch.room(panels.len() * length);
+                kernel.run(Expand(stream, blocks));
                 work(places.map(|place| TwoBit(blocks[place * length..].iter())));
             }),
         }

@@ -8,6 +8,7 @@ use bytemuck::Zeroable;
 use super::product::{Multiplier, Operands, accumulate};
 use super::stream::Stream;
 use super::sums::{add_quad, add_scaled, in_partial_sums, offsets, parts_of};
+use super::tiled::TILE;
 use crate::cpu::isa::{Isa, splat};
 
 /// The most tokens whose sums fit wide registers.
@@ -23,7 +24,7 @@ pub(super) struct OneToken;
 impl Multiplier for OneToken {
     #[inline(always)]
     fn multiply<I: Isa, const P: usize>(
-        &mut self,
+        &self,
         isa: I,
         operands: &mut Operands,
         places: [usize; P],
@@ -64,15 +65,14 @@ pub(super) struct FewTokens<const T: usize>;
 impl<const T: usize> Multiplier for FewTokens<T> {
     #[inline(always)]
     fn multiply<I: Isa, const P: usize>(
-        &mut self,
+        &self,
         isa: I,
         operands: &mut Operands,
         places: [usize; P],
         streams: [&mut impl Stream; P],
     ) {
-        if const { T == FEW_TOKENS && !I::WIDE } {
-            unreachable!("so many tokens are tiled");
-        }
+        // Narrow registers take so many tokens in tiles, and need none of this code.
+        assert!(I::WIDE || T <= TILE);
         let (matrix, scales) = (operands.matrix, operands.scales(places));
         let (segments, length) = (&matrix.segments.list, matrix.segments.blocks);
         let (activations, corrections) =

@@ -10,12 +10,12 @@ use super::rounded::Correction;
 use crate::cpu::isa::{Isa, splat};
 
 /// The activations that go with one block.
-pub(super) type Quads = [[i8; 4]; 8];
+pub(crate) type Quads = [[i8; 4]; 8];
 
 /// Each token's activations for `blocks`, and its corrections for `segments`. Slices of one known
 /// length let the compiler drop the bounds checks in the inner loops.
 #[inline(always)]
-pub(super) fn parts_of<const T: usize>(
+pub(crate) fn parts_of<const T: usize>(
     tokens: [&Rounded; T],
     blocks: Range<usize>,
     segments: Range<usize>,
@@ -43,7 +43,7 @@ pub(super) fn offsets<I: Isa, const P: usize, const T: usize>(
 
 /// Adds the share of a `segment` with these `totals` and row `scales` to `results`.
 #[inline(always)]
-pub(super) fn add_scaled<I: Isa, const P: usize, const T: usize>(
+pub(crate) fn add_scaled<I: Isa, const P: usize, const T: usize>(
     isa: I,
     results: &mut [[I::Floats; P]; T],
     totals: &[[I::Ints; P]; T],

@@ -27,8 +27,8 @@ pub(super) fn uncount(metadata: &mut Metadata, name: &str, layers: usize) {
     let mut writer = KeyWriter::new(metadata, name);
     writer.count(LAYERS, layers);
     for key in [HEADS, KV_HEADS, HIDDEN, RECURRENT_LAYERS] {
-        if let Some(Value::Array(list)) = stored.value(&keys.full(key)) {
-            writer.list(key, list.values.iter().take(layers).cloned());
+        if let Some(Value::Array(_, list)) = stored.value(&keys.full(key)) {
+            writer.list(key, list.iter().take(layers).cloned());
         }
     }
     hadamard::keep_layers(metadata, layers);

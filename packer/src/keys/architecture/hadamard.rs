@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gguf_rs_lib::format::GGUFValueType;
 use tritpack_ternary::graph_keys::KeyReader;
 use tritpack_ternary::{
-    Architecture, Code, Error, HeadOrder, Metadata, Mixer, Result, Slot, TensorId, Value,
+    Architecture, Code, Error, HeadOrder, Metadata, Mixer, Result, Slot, TensorId, Value, ValueType,
 };
 
 use super::fused;
@@ -145,9 +144,9 @@ pub(super) fn write(architecture: &Architecture, metadata: &mut Metadata) {
     FIXED.into_iter().for_each(|(key, text)| metadata.set_text(key, text));
     metadata.set_text(SIGN_MODE, "explicit");
     let widths = hadamard.signs.keys().map(|&width| Value::I32(width as i32));
-    metadata.set_array(SIGN_WIDTHS, GGUFValueType::I32, widths);
+    metadata.set_array(SIGN_WIDTHS, ValueType::I32, widths);
     let signs = hadamard.signs.values().flatten().map(|&sign| Value::I32(sign as i32));
-    metadata.set_array(SIGNS, GGUFValueType::I32, signs);
+    metadata.set_array(SIGNS, ValueType::I32, signs);
 
     let (looked_up, multiplied): (Vec<TensorId>, Vec<_>) =
         hadamard.matrices.union(&hadamard.in_drafts).partition(|id| id.slot == Slot::Embedding);
