@@ -167,15 +167,27 @@ DEVICE float select(u32 wanted, float floor, ForEach for_each, u32 (&bins)[256][
 }
 
 // The `wanted`-th largest logit, given each thread's largest. The `wanted`-th largest of those is
-// no larger, and spares the selection nearly all of the row.
+// no larger, and nearly always leaves so few logits that each gets a thread.
 DEVICE float top_k_floor(const Row& row, u32 wanted, float own_largest) {
-    __shared__ u32 bins[256][32];
-    float floor = LOWEST;
-    if (__syncthreads_count(own_largest >= LOWEST) >= wanted) {
+    __shared__ u32 bins[256][32], count;
+    __shared__ float candidates[SAMPLERS];
+    auto among_threads = [&](float floor, float own) {
         auto of_thread = [&](float low, auto take) {
-            if (own_largest >= low) take(0, own_largest);
+            if (own >= low) take(0, own);
         };
-        floor = select(wanted, floor, of_thread, bins);
+        return select(wanted, floor, of_thread, bins);
+    };
+    float floor = LOWEST;
+    if (threadIdx.x == 0) count = 0;
+    if (__syncthreads_count(own_largest >= LOWEST) >= wanted) {
+        floor = among_threads(floor, own_largest);
+        row.for_each(floor, [&](u32, float logit) {
+            u32 place = atomicAdd(&count, 1);
+            if (place < SAMPLERS) candidates[place] = logit;
+        });
+        __syncthreads();
+        float own = threadIdx.x < count ? candidates[threadIdx.x] : minus_infinity();
+        if (count <= SAMPLERS) return among_threads(floor, own);
     }
     return select(wanted, floor, [&](float low, auto take) { row.for_each(low, take); }, bins);
 }
