@@ -131,22 +131,16 @@ struct DenseProduct {
     int jobs_per_row;
 };
 
-// The most slices of a block, for a matrix that has too few tiles to fill the card.
-constexpr int MOST_SLICES = 3;
-
-// A block takes one tile and `JOBS` jobs. Neighbouring blocks share the tile. Each four warps are a
-// slice, and the slices take the sweeps in turn.
+// A block of four warps takes one tile and `JOBS` jobs. Neighbouring blocks share the tile.
 template <Encoding ENCODING, int JOBS>
 DEVICE void dense_product(const DenseProduct& p) {
     const Dense& w = p.w;
     let_next_start();
-    int slices = JOBS > 1 ? blockDim.x / 128 : 1, slice = warp() / 4, own_warp = warp() % 4;
-    if (slices > 1 && warp() == 0) prefetch_shared_out(w.rows, w.tiles * 16 * w.row_bytes);
     await_inputs();
     int batches = (p.jobs + JOBS - 1) / JOBS, sweeps = (w.columns + SWEEP - 1) / SWEEP;
     int tile = blockIdx.x / batches, first_job = blockIdx.x % batches * JOBS;
     size_t stored_tile = tile + (p.experts ? size_t(p.experts[first_job]) * w.tiles : 0);
-    const char* rows = w.rows + (stored_tile * 16 + own_warp * 2) * w.row_bytes;
+    const char* rows = w.rows + (stored_tile * 16 + warp() * 2) * w.row_bytes;
     const float4* inputs[JOBS];
     UNROLL for (int j = 0; j < JOBS; ++j) {
         inputs[j] =
@@ -154,7 +148,7 @@ DEVICE void dense_product(const DenseProduct& p) {
     }
 
     float totals[JOBS][4] = {};
-    ROLLED for (int g = slice * 32 + lane(); g * 16 < w.columns; g += slices * 32) {
+    ROLLED for (int g = lane(); g * 16 < w.columns; g += 32) {
         float values[4][16], factors[4];
         UNROLL for (int r = 0; r < 4; ++r) {
             factors[r] =
@@ -181,16 +175,7 @@ DEVICE void dense_product(const DenseProduct& p) {
         float a = sum_lanes(totals[k / 2][k % 2 * 2]), b = sum_lanes(totals[k / 2][k % 2 * 2 + 1]);
         if (lane() == k) low = a, high = b;
     }
-    if (slices > 1) {
-        __shared__ float2 of_slices[MOST_SLICES][4][2 * JOBS];
-        if (lane() < 2 * JOBS) of_slices[slice][own_warp][lane()] = {low, high};
-        __syncthreads();
-        ROLLED for (int other = 1; other < slices; ++other) {
-            float2 part = of_slices[other][own_warp][lane() % (2 * JOBS)];
-            low += part.x, high += part.y;
-        }
-    }
     int job = first_job + lane() / 2;
-    if (slice == 0 && lane() < 2 * JOBS && job < p.jobs)
-        store_rows(p.out, job, tile, own_warp * 2 + lane() % 2, low, high);
+    if (lane() < 2 * JOBS && job < p.jobs)
+        store_rows(p.out, job, tile, warp() * 2 + lane() % 2, low, high);
 }

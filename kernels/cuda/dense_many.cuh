@@ -70,15 +70,15 @@ DEVICE void dense_many(const DenseProduct& p) {
     }
 }
 
-#define DENSE(ENCODING)                                                                       \
-    KERNEL(128) dense_one_##ENCODING(const __grid_constant__ DenseProduct p) {                \
-        dense_product<ENCODING, 1>(p);                                                        \
-    }                                                                                         \
-    KERNEL(128 * MOST_SLICES) dense_four_##ENCODING(const __grid_constant__ DenseProduct p) { \
-        dense_product<ENCODING, 4>(p);                                                        \
-    }                                                                                         \
-    KERNEL(256) dense_many_##ENCODING(const __grid_constant__ DenseProduct p) {               \
-        dense_many<ENCODING>(p);                                                              \
+#define DENSE(ENCODING)                                                         \
+    KERNEL(128) dense_one_##ENCODING(const __grid_constant__ DenseProduct p) {  \
+        dense_product<ENCODING, 1>(p);                                          \
+    }                                                                           \
+    KERNEL(128) dense_four_##ENCODING(const __grid_constant__ DenseProduct p) { \
+        dense_product<ENCODING, 4>(p);                                          \
+    }                                                                           \
+    KERNEL(256) dense_many_##ENCODING(const __grid_constant__ DenseProduct p) { \
+        dense_many<ENCODING>(p);                                                \
     }
 
 DENSE(F32)

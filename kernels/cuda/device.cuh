@@ -92,8 +92,9 @@ struct Divisor {
 };
 
 // From sm_90 on, a kernel may start while the one before it still runs. Until it calls
-// `await_inputs` it must only read what no kernel writes, such as weights. Every kernel but a pass
-// calls both. The loader removes the `//sm_90` marks on such cards, so one PTX serves old and new.
+// `await_inputs` it must only read what no kernel writes, such as weights, or the input of a GEMM
+// just before it. Every kernel but a pass calls both. The loader removes the `//sm_90` marks on
+// such cards, so one PTX serves old and new.
 DEVICE void let_next_start() { asm volatile("//sm_90 griddepcontrol.launch_dependents;"); }
 DEVICE void await_inputs() { asm volatile("//sm_90 griddepcontrol.wait;" ::: "memory"); }
 

@@ -83,12 +83,13 @@ DEVICE void gemm(const Gemm& p) {
     using Copies = AnyCopies<Shape, Way>;
     extern __shared__ __align__(1024) char pipeline[];
     __shared__ GemmEpilogue<Shape> epilogue;
-    let_next_start();
     GemmBlock<Shape> block = {p};
     StagePlace<Shape, Way::HAS_SCALES> place = {shared_address(pipeline)};
     if (p.is_expanded) await_inputs();
     Copies::prepare(block, place.memory);
     await_inputs();
+    // The next kernel may rely on this order, and take the same input without waiting.
+    let_next_start();
     if (p.queues) block.jobs = p.queue_lengths[block.expert];
     if (block.first_job >= block.jobs) return;
 

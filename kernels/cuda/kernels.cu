@@ -4,6 +4,7 @@
 #include "attend_each.cuh"
 #include "attend_many.cuh"
 #include "delta_scan.cuh"
+#include "dense_few.cuh"
 #include "dense_many.cuh"
 #include "embed.cuh"
 #include "gemm.cuh"
@@ -26,6 +27,7 @@ static_assert(sizeof(RoundGroups) == 128);
 static_assert(sizeof(Dense) == 32);
 static_assert(sizeof(Stage) == 48);
 static_assert(sizeof(DenseProduct) == 80);
+static_assert(sizeof(DenseFew) == 104);
 static_assert(sizeof(DenseSmall) == 96);
 static_assert(sizeof(Embed<Dense>) == 64);
 static_assert(sizeof(Embed<Ternary>) == 96);

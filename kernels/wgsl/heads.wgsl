@@ -4,6 +4,7 @@
 struct Tokens {
     first_row: u32,
     first_position: u32,
+    count: u32,
     // The pairs of a head that rope rotates, and whether each is of neighbours.
     pairs: u32,
     pairs_are_adjacent: u32,

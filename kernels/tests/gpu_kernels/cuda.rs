@@ -143,6 +143,7 @@ fn gpu_stacked_projections_norm_round_and_finish() {
 #[ignore = "needs an NVIDIA GPU"]
 fn gpu_products_and_embeddings_match_the_decoded_weights_of_every_type() {
     products::every_type(&open(), 83, 6);
+    products::every_type(&open(), 83, 45);
     // So small a card is filled by the blocks for many tokens.
     products::every_type(&open_as(|card| Card { processors: 4, ..card }), 99, 45);
 }

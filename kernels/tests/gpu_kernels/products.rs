@@ -111,8 +111,10 @@ pub fn stacked_projections(device: &impl Device, widths: &[(usize, [usize; 2])])
 pub fn every_type(device: &impl Device, rows: usize, batch: usize) {
     let mut random = Rng::with_seed(3);
     let mut tensors = Vec::new();
-    for encoding in [Encoding::F32, Encoding::F16, Encoding::BF16, Encoding::Q8_0, Encoding::Q6_K] {
-        let columns = if encoding.block == 1 { 601 } else { 768 };
+    // Rows of floats have kernels of their own if they are whole fours.
+    let floating = [Encoding::F32, Encoding::F16, Encoding::BF16];
+    let floating = floating.into_iter().flat_map(|own| [(own, 601), (own, 1204)]);
+    for (encoding, columns) in floating.chain([(Encoding::Q8_0, 768), (Encoding::Q6_K, 768)]) {
         let tensor = dense(&[rows, columns], &floats(&mut random, rows * columns));
         tensors.push(views::encode(&tensor, encoding).unwrap());
     }

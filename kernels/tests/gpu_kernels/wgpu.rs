@@ -91,7 +91,7 @@ fn products_and_embeddings_match_the_decoded_weights_of_every_type() {
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn attention_over_several_spans_matches_a_plain_causal_softmax() {
-    steps::attention(&open(), &[(128, None), (512, Some(37))]);
+    steps::attention(&open(), &[(128, None), (512, Some(37)), (18, Some(37)), (96, Some(100))]);
     steps::attention(&meagre(), &[(18, Some(300))]);
 }
 

@@ -34,7 +34,8 @@ pub const MOST_SEQUENCES: usize = 64;
 pub const MOST_CHUNKS: usize = 16;
 pub const ATTENTION_TILE: usize = 64;
 pub const FUSED_BLOCK: usize = 1024;
-pub const MOST_SLICES: usize = 3;
+/// The pairs of rows, and the jobs, of a block of `dense_few`.
+pub const FEW: usize = 4;
 pub const MOST_SPLITS: usize = 8;
 pub const WARP_STAGES: usize = 3;
 pub const MANY_TILES: usize = 2;
@@ -98,6 +99,7 @@ structs! {
     Dense, 32 { rows: Address; row_bytes: u64; tiles, columns, encoding: u32; padding: Padding; }
     Stage, 48 { input: Input; staged: Address; }
     DenseProduct, 80 { w: Dense; out: Output; staged, experts: Address; jobs, jobs_per_row: u32; }
+    DenseFew, 104 { w: Dense; input: Input; out: Output; jobs, follows_gemm: u32; }
     DenseSmall, 96 { w: Dense; input: Input; out: Output; }
     EmbedDense, 64 { w: Dense; out: Output; tokens: Address; }
     EmbedTernary, 96 { w: Ternary; out: Output; tokens: Address; }

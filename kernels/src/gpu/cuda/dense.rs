@@ -2,7 +2,7 @@
 
 use tritpack_ternary::{Encoding, Float, Progress, Result, bands};
 
-use super::abi::{self, Launch, MANY_JOBS, MANY_TILES, SWEEP, TILE, WORKERS};
+use super::abi::{self, FEW, Launch, MANY_JOBS, MANY_TILES, SWEEP, TILE, WORKERS};
 use super::pack::GATE_RUN;
 use super::pass::FEW_TOKENS;
 use super::product::{Product, Projector};
@@ -134,19 +134,28 @@ impl DenseMatrix {
         Ok(Self { abi, rows, kernels })
     }
 
-    /// Whether a product is so small that a pass had better not be broken off for it.
-    fn is_small(&self, card: &Card, product: &Product) -> bool {
-        let is_of_floats =
-            Encoding::from_id(self.abi.encoding).is_some_and(|own| own.float().is_some());
-        let items = self.abi.tiles as usize * TILE / 2 * product.jobs;
-        is_of_floats
+    /// Whether the kernels for few rows, which norm the input themselves, can take a product.
+    fn is_plain(&self, product: &Product) -> bool {
+        Encoding::from_id(self.abi.encoding).is_some_and(|own| own.float().is_some())
             && product.routes.experts == 0
             && self.abi.columns.is_multiple_of(4)
+    }
+
+    /// Whether a product is so small that a pass had better not be broken off for it.
+    fn is_small(&self, card: &Card, product: &Product) -> bool {
+        let items = self.abi.tiles as usize * TILE / 2 * product.jobs;
+        self.is_plain(product)
             && self.abi.columns as usize <= 16 * WORKERS
             && items <= 4 * card.processors
     }
 
-    pub fn multiply(&self, projector: &mut Projector, product: &Product) -> Result<()> {
+    /// A product that `follows_gemm` of the same input may run beside it.
+    pub fn multiply(
+        &self,
+        projector: &mut Projector,
+        product: &Product,
+        follows_gemm: bool,
+    ) -> Result<()> {
         let Product { input, out, jobs, routes, .. } = *product;
         if self.is_small(projector.handle.card(), product) {
             let argument = abi::DenseSmall { w: self.abi, input, out };
@@ -155,6 +164,16 @@ impl DenseMatrix {
                 .with_accesses(product.accesses());
             // Each warp has four floats.
             projector.handle.launch(step.with_scratch(abi::WORKER_WARPS * size_of::<[f32; 4]>()));
+            return Ok(());
+        }
+        let grid = [self.abi.tiles as usize * TILE / 2 / FEW, jobs.div_ceil(FEW), 1];
+        if self.is_plain(product)
+            && jobs > 1
+            && grid[0] * grid[1] <= 2 * projector.handle.card().processors
+        {
+            let (jobs, follows_gemm) = (jobs as u32, follows_gemm.into());
+            let argument = abi::DenseFew { w: self.abi, input, out, jobs, follows_gemm };
+            projector.handle.launch(Launch::new("dense_few", grid, 256, &argument));
             return Ok(());
         }
         let staged = projector
@@ -174,9 +193,7 @@ impl DenseMatrix {
         } else if jobs > FEW_TOKENS && 2 * large_blocks >= projector.handle.card().processors {
             (self.kernels[2], large_blocks, 256)
         } else {
-            let blocks = tiles * jobs.div_ceil(4);
-            let is_sliced = blocks <= projector.handle.card().processors;
-            (self.kernels[1], blocks, 128 * if is_sliced { abi::MOST_SLICES } else { 1 })
+            (self.kernels[1], tiles * jobs.div_ceil(4), 128)
         };
         let experts = routes.experts;
         let jobs_per_row = input.jobs_per_row.value;

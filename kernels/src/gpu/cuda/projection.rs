@@ -45,7 +45,7 @@ impl Projector {
     ) -> Result<()> {
         let tokens = input.rows;
         // A delta-net's small dense matrix is its last branch. In a pass it goes first, to run beside
-        // a transform. In a large batch the rounding goes first, to end the product before it.
+        // a transform. In a large batch it stays last, to run beside the GEMM.
         let mut order: Vec<_> = branches.iter().enumerate().collect();
         if tokens <= FEW_TOKENS {
             order.reverse();
@@ -59,7 +59,17 @@ impl Projector {
             };
             let input = self.input(branch.matrix, input, 1);
             let product = Product { input, out, tokens, jobs: tokens, routes: Routes::default() };
-            self.multiply(branch, product)?;
+            match (
+                &branch.matrix.kind,
+                index.checked_sub(1).map(|last| &branches[last].matrix.kind),
+            ) {
+                (Kind::Dense(matrix), Some(Kind::Ternary(last)))
+                    if last.needs_gemm(tokens) && branch.transform.is_none() =>
+                {
+                    matrix.multiply(self, &product, true)?;
+                }
+                _ => self.multiply(branch, product)?,
+            }
             let uses_scratch =
                 branch.transform.is_some() || matches!(branch.matrix.kind, Kind::Ternary(_));
             if tokens <= FEW_TOKENS && index > 0 && !uses_scratch {
@@ -106,7 +116,7 @@ impl Projector {
         }
         match &branch.matrix.kind {
             Kind::Ternary(matrix) => matrix.multiply(self, &product),
-            Kind::Dense(matrix) => matrix.multiply(self, &product),
+            Kind::Dense(matrix) => matrix.multiply(self, &product, false),
         }
     }
 }

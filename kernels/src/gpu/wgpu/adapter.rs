@@ -95,6 +95,10 @@ impl Adapter {
         format!("{} ({:?})", self.info.name, self.info.backend)
     }
 
+    pub(super) fn is_discrete(&self) -> bool {
+        self.info.device_type == DeviceType::DiscreteGpu
+    }
+
     pub(super) fn is_software(&self) -> bool {
         self.info.device_type == DeviceType::Cpu
     }

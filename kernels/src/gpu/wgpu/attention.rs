@@ -2,6 +2,7 @@
 
 use tritpack_ternary::{Attention as Spec, Pairing, Result};
 
+use super::driver::{Limits, WORD};
 use super::faults::Faults;
 use super::kernel::{Constant, Kernel, Launch, arguments, kernel};
 use super::{Buffer, Handle, Wgpu};
@@ -10,6 +11,8 @@ use crate::gpu::{Chunk, Heads, LayerState, MixerIo, RopeTable, StateShape, unsup
 
 const STORE: Kernel = kernel!("faults", "cache", "heads", "store");
 const ATTEND: Kernel = kernel!("faults", "cache", "heads", "attention_output", "attend");
+const ATTEND_PROMPT: Kernel =
+    kernel!("faults", "cache", "heads", "attention_output", "attend_prompt");
 const JOIN_SPANS: Kernel = kernel!("cache", "attention_output", "join_spans");
 
 /// Spans are multiples of this many positions.
@@ -26,6 +29,10 @@ const UNIT: usize = 8;
 const KEY_BLOCK: usize = 32;
 /// Positions are cut into more spans until there are about this many workgroups.
 const WANTED_WORKGROUPS: usize = 2048;
+/// The queries of a workgroup of `attend_prompt.wgsl`.
+const PROMPT_QUERIES: usize = 32;
+/// It has no spans, so with fewer queries in all it would leave most of a card idle.
+const FEWEST_PROMPT_QUERIES: usize = 512;
 /// A multiply-add of attention counts as this many of a product, whose operands are used again.
 const WORK_FACTOR: usize = 8;
 
@@ -89,6 +96,29 @@ fn token_work(spec: &Spec, positions: usize) -> usize {
     WORK_FACTOR * 2 * positions * spec.heads * spec.head_size
 }
 
+/// Whether `attend_prompt.wgsl` can take so many `tokens`, and is the faster for them.
+fn suits_prompt_kernel(limits: &Limits, spec: &Spec, tokens: usize) -> bool {
+    /// A team has a thread for each unit.
+    const LARGEST_HEAD: usize = 32 * UNIT;
+    /// For each query, the weights of 64 positions and a value from each thread of its team.
+    const OTHER_WORDS: usize = 64 + 32;
+    let words = PROMPT_QUERIES * (spec.head_size.next_multiple_of(UNIT) + OTHER_WORDS);
+    tokens * spec.heads >= FEWEST_PROMPT_QUERIES
+        && spec.head_size <= LARGEST_HEAD
+        && words * WORD <= limits.workgroup_bytes
+}
+
+/// What a dispatch does for its tokens.
+#[derive(Clone, Copy)]
+enum Task<'a> {
+    /// It only extends the cache.
+    Store,
+    /// It attends by these spans, and writes to their buffer.
+    Attend(Spans, &'a Buffer),
+    /// It attends to at most so many positions for many queries together.
+    AttendPrompt(usize, &'a Buffer),
+}
+
 /// The memory that attention uses again from layer to layer.
 pub(super) struct AttentionScratch {
     handle: Handle,
@@ -135,17 +165,23 @@ impl AttentionScratch {
             let end = chunk.position + chunk.rows.len();
             let seen = end.min(spec.window.unwrap_or(usize::MAX));
             if !bindings.is_alone {
-                self.launch(&bindings, chunk, None);
+                self.launch(&bindings, chunk, Task::Store);
             }
             for tokens in chunk.split(self.handle.items_per_dispatch(token_work(spec, seen))) {
+                if !bindings.is_alone
+                    && suits_prompt_kernel(self.handle.limits(), spec, tokens.rows.len())
+                {
+                    self.launch(&bindings, &tokens, Task::AttendPrompt(seen, out));
+                    continue;
+                }
                 let queries = tokens.rows.len() * spec.heads;
                 let spans = Spans::new(seen, queries);
                 if spans.count == 1 {
-                    self.launch(&bindings, &tokens, Some((spans, out)));
+                    self.launch(&bindings, &tokens, Task::Attend(spans, out));
                     continue;
                 }
                 self.partials.reserve(WANTED_WORKGROUPS * (spec.head_size + 2))?;
-                self.launch(&bindings, &tokens, Some((spans, &self.partials)));
+                self.launch(&bindings, &tokens, Task::Attend(spans, &self.partials));
                 self.handle.launch(Launch {
                     kernel: &JOIN_SPANS,
                     constants: &bindings.constants(),
@@ -160,32 +196,31 @@ impl AttentionScratch {
         Ok(())
     }
 
-    /// Attends by some spans and writes to their buffer, or without them only extends the cache.
-    fn launch(
-        &self,
-        bindings: &Bindings,
-        tokens: &Chunk<Wgpu>,
-        attending: Option<(Spans, &Buffer)>,
-    ) {
+    fn launch(&self, bindings: &Bindings, tokens: &Chunk<Wgpu>, task: Task) {
         let &Bindings { heads, faults, cache, projected, .. } = bindings;
         let spec = heads.spec;
         // Any buffer may stand in for one that is not read.
         let biases = heads.biases.map_or([projected; 3], <[_; 3]>::each_ref);
         let norms = heads.norms.map_or([projected; 2], <[_; 2]>::each_ref);
-        let mut writes = vec![&cache.buffers[0], &cache.buffers[1], &faults.buffer];
-        let (kernel, head_count, spans) = match attending {
-            Some((spans, out)) => {
-                writes.push(out);
-                (&ATTEND, spec.heads, spans)
+        let count = tokens.rows.len();
+        let whole = |length| Spans { count: 1, length };
+        let (kernel, [x, y], spans, out) = match task {
+            Task::Store => (&STORE, [spec.kv_heads, count], whole(0), None),
+            Task::Attend(spans, out) => (&ATTEND, [spec.heads, count], spans, Some(out)),
+            Task::AttendPrompt(seen, out) => {
+                let workgroups = (count * spec.heads / spec.kv_heads).div_ceil(PROMPT_QUERIES);
+                (&ATTEND_PROMPT, [spec.kv_heads, workgroups], whole(seen), Some(out))
             }
-            None => (&STORE, spec.kv_heads, Spans { count: 1, length: 0 }),
         };
+        let mut writes = vec![&cache.buffers[0], &cache.buffers[1], &faults.buffer];
+        writes.extend(out);
         self.handle.launch(Launch {
             kernel,
             constants: &bindings.constants(),
             arguments: arguments![
                 tokens.rows.start,
                 tokens.position,
+                count,
                 spec.rope.width / 2,
                 spec.rope.pairing == Pairing::Adjacent,
                 heads.epsilon,
@@ -196,8 +231,8 @@ impl AttentionScratch {
             ],
             reads: &[&[projected, &self.sin_cos[heads.rope]][..], &biases, &norms].concat(),
             writes: &writes,
-            grid: [head_count, tokens.rows.len(), spans.count],
-            work: tokens.rows.len() * token_work(spec, spans.count * spans.length),
+            grid: [x, y, spans.count],
+            work: count * token_work(spec, spans.count * spans.length),
         });
     }
 }
