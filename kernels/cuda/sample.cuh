@@ -167,7 +167,7 @@ DEVICE float select(u32 wanted, float floor, ForEach for_each, u32 (&bins)[256][
 }
 
 // The `wanted`-th largest logit, given each thread's largest. The `wanted`-th largest of those is
-// no larger, and nearly always leaves so few logits that each gets a thread.
+// no larger, and nearly always leaves so few logits above it that each gets a thread.
 DEVICE float top_k_floor(const Row& row, u32 wanted, float own_largest) {
     __shared__ u32 bins[256][32], count;
     __shared__ float candidates[SAMPLERS];
@@ -182,10 +182,11 @@ DEVICE float top_k_floor(const Row& row, u32 wanted, float own_largest) {
     if (__syncthreads_count(own_largest >= LOWEST) >= wanted) {
         floor = among_threads(floor, own_largest);
         row.for_each(floor, [&](u32, float logit) {
-            u32 place = atomicAdd(&count, 1);
+            u32 place = logit > floor ? atomicAdd(&count, 1) : SAMPLERS;
             if (place < SAMPLERS) candidates[place] = logit;
         });
         __syncthreads();
+        if (count < wanted) return floor;
         float own = threadIdx.x < count ? candidates[threadIdx.x] : minus_infinity();
         if (count <= SAMPLERS) return among_threads(floor, own);
     }

@@ -9,13 +9,15 @@ const TEAM = 32u;
 const TEAMS = THREADS / TEAM;
 const BLOCK = 2 * TEAM;
 const PHASES = TEAM / UNITS;
+// The loads that a thread makes together, so that they cost one wait for memory.
+const LOADS = 8u;
 
 @group(0) @binding(10) var<storage, read_write> out: array<f32>;
 
 // For each team and each place in a head, its queries. At the end, their outputs.
-var<workgroup> places: array<vec4f, TEAMS * 8 * UNITS>;
-var<workgroup> weights: array<vec4f, TEAMS * BLOCK>;
-var<workgroup> of_threads: array<vec4f, THREADS>;
+var<workgroup> places: array<array<vec4f, 8 * UNITS>, TEAMS>;
+var<workgroup> weights: array<array<vec4f, BLOCK>, TEAMS>;
+var<workgroup> of_threads: array<array<vec4f, TEAM>, TEAMS>;
 
 var<private> team: u32;
 var<private> member: u32;
@@ -53,25 +55,27 @@ fn rotated_query_value(row: u32, head: u32, place: u32) -> vec2f {
     return vec2f(select(x, rotated, is_rotated), own * own);
 }
 
-fn sum_of_team(own: vec4f) -> vec4f {
-    of_threads[team * TEAM + member] = own;
-    workgroupBarrier();
-    var sum = vec4f();
-    for (var other = 0u; other < TEAM; other++) {
-        sum += of_threads[team * TEAM + other];
-    }
-    workgroupBarrier();
-    return sum;
+fn combine(a: vec4f, b: vec4f, is_sum: bool) -> vec4f {
+    return select(max(a, b), a + b, is_sum);
 }
 
-fn max_of_team(own: vec4f) -> vec4f {
-    of_threads[team * TEAM + member] = own;
+// The sum or the largest of the team's values. It overwrites `weights`.
+fn of_team(own: vec4f, is_sum: bool) -> vec4f {
+    const PARTS = 8u;
+    of_threads[team][member] = own;
     workgroupBarrier();
-    var largest = own;
-    for (var other = 0u; other < TEAM; other++) {
-        largest = max(largest, of_threads[team * TEAM + other]);
+    var part = of_threads[team][member % PARTS];
+    for (var i = 1u; i < TEAM / PARTS; i++) {
+        part = combine(part, of_threads[team][i * PARTS + member % PARTS], is_sum);
     }
-    return largest;
+    weights[team][member] = part;
+    workgroupBarrier();
+    var all = weights[team][0];
+    for (var other = 1u; other < PARTS; other++) {
+        all = combine(all, weights[team][other], is_sum);
+    }
+    workgroupBarrier();
+    return all;
 }
 
 // Fills `places`, and gives what the queries' scores must be multiplied by.
@@ -88,23 +92,39 @@ fn prepare_queries(rows: vec4u, query_heads: vec4u) -> vec4f {
         ));
         squares += select(vec4f(), own[1], place < SIZE);
         if place < 8 * UNITS {
-            places[team * 8 * UNITS + place] = select(vec4f(), own[0], place < SIZE);
+            places[team][place] = select(vec4f(), own[0], place < SIZE);
         }
     }
-    let gains = inverseSqrt(sum_of_team(squares) / f32(SIZE) + tokens.epsilon);
+    let gains = inverseSqrt(of_team(squares, true) / f32(SIZE) + tokens.epsilon);
     return select(vec4f(1.0), gains, NORMED == 1) / sqrt(f32(SIZE));
+}
+
+// Adds one unit to the products of the team's queries with two keys.
+fn score_unit(before: mat2x4f, unit: u32, first: mat2x4f, second: mat2x4f) -> mat2x4f {
+    var sums = before;
+    for (var i = 0u; i < 8; i++) {
+        let queries = places[team][8 * unit + i];
+        sums[0] += queries * first[i / 4][i % 4];
+        sums[1] += queries * second[i / 4][i % 4];
+    }
+    return sums;
 }
 
 // The products of the team's queries with the keys at two positions.
 fn score(positions: vec2u, kv_head: u32) -> mat2x4f {
     var sums = mat2x4f();
-    for (var unit = 0u; unit < UNITS; unit++) {
-        let first = widen_halves(keys[key_unit(positions.x, kv_head, unit)]);
-        let second = widen_halves(keys[key_unit(positions.y, kv_head, unit)]);
-        for (var i = 0u; i < 8; i++) {
-            let queries = places[(team * UNITS + unit) * 8 + i];
-            sums[0] += queries * first[i / 4][i % 4];
-            sums[1] += queries * second[i / 4][i % 4];
+    for (var start = 0u; start < UNITS; start += LOADS / 2) {
+        var fetched: array<vec4u, LOADS>;
+        for (var load = 0u; load < LOADS; load++) {
+            let unit = min(start + load / 2, UNITS - 1);
+            fetched[load] = keys[key_unit(positions[load % 2], kv_head, unit)];
+        }
+        for (var load = 0u; load < LOADS; load += 2) {
+            let unit = start + load / 2;
+            if UNITS % (LOADS / 2) == 0 || unit < UNITS {
+                let second = widen_halves(fetched[load + 1]);
+                sums = score_unit(sums, unit, widen_halves(fetched[load]), second);
+            }
         }
     }
     return sums;
@@ -113,14 +133,23 @@ fn score(positions: vec2u, kv_head: u32) -> mat2x4f {
 // For each value of the thread's unit, the weighted sums so far.
 var<private> sums: array<vec4f, 8>;
 
+fn add_value(value: mat2x4f, weight: vec4f) {
+    for (var i = 0u; i < 8; i++) {
+        sums[i] += weight * value[i / 4][i % 4];
+    }
+}
+
 fn add_values(first: u32, last: u32, kv_head: u32) {
-    for (var step = 0u; step < (BLOCK + PHASES - 1) / PHASES; step++) {
-        let place = step * PHASES + member / UNITS;
-        let unit = values[value_unit(min(first + place, last), kv_head, member % UNITS)];
-        let value = widen_halves(unit);
-        let weight = select(vec4f(), weights[team * BLOCK + place % BLOCK], place < BLOCK);
-        for (var i = 0u; i < 8; i++) {
-            sums[i] += weight * value[i / 4][i % 4];
+    for (var start = member / UNITS; start < BLOCK; start += LOADS * PHASES) {
+        var fetched: array<vec4u, LOADS>;
+        for (var load = 0u; load < LOADS; load++) {
+            let position = min(first + start + load * PHASES, last);
+            fetched[load] = values[value_unit(position, kv_head, member % UNITS)];
+        }
+        for (var load = 0u; load < LOADS; load++) {
+            let place = start + load * PHASES;
+            let weight = select(vec4f(), weights[team][place % BLOCK], place < BLOCK);
+            add_value(widen_halves(fetched[load]), weight);
         }
     }
 }
@@ -130,8 +159,8 @@ fn join_phases() {
     for (var phase = 0u; phase < PHASES; phase++) {
         if member / UNITS == phase {
             for (var i = 0u; i < 8; i++) {
-                let at = (team * UNITS + member % UNITS) * 8 + i;
-                places[at] = select(places[at], vec4f(), phase == 0) + sums[i];
+                let at = member % UNITS * 8 + i;
+                places[team][at] = select(places[team][at], vec4f(), phase == 0) + sums[i];
             }
         }
         workgroupBarrier();
@@ -167,13 +196,13 @@ fn main(thread: Thread) {
             is_seen[i] = (position <= own_positions) & (own_positions - position < vec4u(tokens.window));
             scores[i] = select(vec4f(LOWEST), products[i] * factors, is_seen[i]);
         }
-        let new_best = max(best, max_of_team(max(scores[0], scores[1])));
+        let new_best = max(best, of_team(max(scores[0], scores[1]), false));
         let rescale = select(exp(best - new_best), vec4f(), best == vec4f(LOWEST));
         best = new_best;
         totals *= rescale;
         for (var i = 0u; i < 2; i++) {
             let weight = select(vec4f(), exp(scores[i] - best), is_seen[i]);
-            weights[team * BLOCK + i * TEAM + member] = weight;
+            weights[team][i * TEAM + member] = weight;
             totals += weight;
         }
         for (var i = 0u; i < 8; i++) {
@@ -183,10 +212,10 @@ fn main(thread: Thread) {
         add_values(first, last, kv_head);
     }
 
-    totals = sum_of_team(totals);
+    totals = of_team(totals, true);
     join_phases();
     for (var place = member; place < SIZE; place += TEAM) {
-        let means = places[team * 8 * UNITS + place] / totals;
+        let means = places[team][place] / totals;
         for (var i = 0u; i < 4; i++) {
             if wanted[i] < count {
                 store_output(rows[i], query_heads[i], place, means[i]);

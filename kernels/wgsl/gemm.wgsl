@@ -18,15 +18,14 @@ struct Fetched {
 }
 
 // By slice and job.
-var<workgroup> staged_codes: array<Step, SLICES * JOBS * 4>;
-var<workgroup> staged_scales: array<f32, SLICES * JOBS>;
+var<workgroup> staged_codes: array<array<Step, JOBS * 4>, SLICES>;
+var<workgroup> staged_scales: array<array<f32, JOBS>, SLICES>;
 var<workgroup> partial_sums: array<vec2f, THREADS * JOBS>;
 
 // For each job, the sums of the thread's four rows: those of this segment, and those of all so far.
 var<private> segment_dots: array<vec4i, JOBS>;
 var<private> totals: array<vec4f, JOBS>;
 
-// Each addition is in the chain of the dot products, where it needs no instruction of its own.
 fn add_dots(start: i32, weights: Step, codes: Step) -> i32 {
     let a = weights[0];
     let b = weights[1];
@@ -39,7 +38,7 @@ fn add_dots(start: i32, weights: Step, codes: Step) -> i32 {
 fn add_four_rows(a: ptr<function, Reader>, b: ptr<function, Reader>, slice: u32, step: u32) {
     let rows = array(take(a, 0, step), take(a, 1, step), take(b, 0, step), take(b, 1, step));
     for (var job = 0u; job < JOBS; job++) {
-        let codes = staged_codes[(slice * JOBS + job) * 4 + step];
+        let codes = staged_codes[slice][job * 4 + step];
         let before = segment_dots[job];
         segment_dots[job] = vec4i(
             add_dots(before.x, rows[0], codes),
@@ -59,7 +58,7 @@ fn add_segment(records: array<Record, 2>, slice: u32, lane: u32) {
     add_four_rows(&first, &second, slice, 3);
     let scales = vec4f(row_scales(records[0].scales), row_scales(records[1].scales)) * TRIT_UNIT;
     for (var job = 0u; job < JOBS; job++) {
-        let factors = scales * staged_scales[slice * JOBS + job];
+        let factors = scales * staged_scales[slice][job];
         totals[job] = fma(vec4f(segment_dots[job]), factors, totals[job]);
         segment_dots[job] = vec4i();
     }
@@ -96,13 +95,13 @@ fn main(thread: Thread) {
         for (var i = 0u; i < PIECES; i++) {
             let piece = i * SLICE_THREADS + own;
             if piece < 8 * JOBS {
-                staged_codes[slice * JOBS * 4 + piece / 2][piece % 2] = next.codes[i];
+                staged_codes[slice][piece / 2][piece % 2] = next.codes[i];
             }
         }
         if own < JOBS {
             // A slice that is past the last segment takes that again, for nothing.
             let is_there = first + slice < product.segments;
-            staged_scales[slice * JOBS + own] = select(0.0, next.scale, is_there);
+            staged_scales[slice][own] = select(0.0, next.scale, is_there);
         }
         workgroupBarrier();
         let records = next.records;
