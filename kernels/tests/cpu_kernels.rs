@@ -107,7 +107,9 @@ fn the_fastest_detected_kernel_is_chosen() {
 fn sums_are_exact_over_ragged_shapes_and_any_zero_density(kernel: Kernel) {
     let mut random = Rng::with_seed(1);
     for columns in [1, 3, 4, 31, 32, 33, 60, 127, 128, 129, 255, 256, 257, 300, 1028] {
-        for (rows, tokens) in [(1, 1), (15, 2), (16, 1), (17, 9), (33, 1), (49, 4), (32, 8)] {
+        for (rows, tokens) in
+            [(1, 1), (15, 2), (16, 1), (17, 9), (33, 1), (49, 4), (18, 5), (35, 14), (32, 8)]
+        {
             let zeros = random.f32();
             let trit = |_| if random.f32() < zeros { 0 } else { random.i8(0..2) * 2 - 1 };
             let trits: Vec<i8> = (0..rows * columns).map(trit).collect();

@@ -47,3 +47,17 @@ impl PassSizes {
         self.most_tokens.min(1 << best.max(2 * self.overhead_tokens).max(FEWEST_TOKENS).ilog2())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_follow_the_overhead_of_the_slowest_back_end() {
+        let (card, narrow) = (PassSizes::up_to(2048), PassSizes::up_to(256));
+        let wide = PassSizes { overhead_tokens: 1, ..narrow };
+        let pieces = [card, narrow, wide, card.and(wide), wide.and(card), wide.and(narrow)];
+        assert_eq!(pieces.map(|sizes| sizes.piece_length(512, 2)), [128, 32, 16, 16, 16, 32]);
+        assert_eq!([wide.piece_length(512, 1), wide.piece_length(3, 64)], [256, 8]);
+    }
+}

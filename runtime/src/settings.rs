@@ -84,3 +84,21 @@ impl Settings {
         check_device(self.device).ok().flatten()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_one_stream_that_generates_at_length_is_worth_a_trial_of_the_layouts() {
+        let known = |task, layout| Settings { task, layout, ..Settings::on_cpu() }.known_layout();
+        assert_eq!(known(Task::default(), None), None);
+        assert_eq!(known(Task::generating(1, 64, 64), None), None);
+        let others = [(1, 2, 1), (1, 4096, 64), (4, 16, 512)]
+            .map(|(streams, prompt, tokens)| Task::generating(streams, prompt, tokens));
+        for task in others.into_iter().chain([Task::scoring(4096, 512), Task::verifying()]) {
+            assert_eq!(known(task, None), Some(ComputeLayout::TwoBit), "{task:?}");
+            assert_eq!(known(task, Some(ComputeLayout::Bitcos)), Some(ComputeLayout::Bitcos));
+        }
+    }
+}

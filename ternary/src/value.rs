@@ -170,3 +170,36 @@ impl Value {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_type_has_the_id_and_the_bytes_of_the_specification() {
+        let cases: [(u32, &[u8], Value); 11] = [
+            (0, &[0xfe], Value::U8(254)),
+            (1, &[0xfe], Value::I8(-2)),
+            (2, &[1, 0xff], Value::U16(0xff01)),
+            (3, &[0, 0xff], Value::I16(-256)),
+            (4, &[1, 0, 0, 0x80], Value::U32(0x8000_0001)),
+            (5, &[0, 0, 0, 0x80], Value::I32(i32::MIN)),
+            (6, &[0, 0, 0xc0, 0x3f], Value::F32(1.5)),
+            (7, &[1], Value::Bool(true)),
+            (10, &[2, 0, 0, 0, 0, 0, 0, 0x80], Value::U64((1 << 63) + 2)),
+            (11, &[0xff; 8], Value::I64(-1)),
+            (12, &[0, 0, 0, 0, 0, 0, 0xf8, 0x3f], Value::F64(1.5)),
+        ];
+        for (id, bytes, value) in cases {
+            let mut encoded = Vec::new();
+            value.encode(&mut encoded);
+            let own = ValueType::from_id(id).unwrap();
+            assert_eq!(
+                (own, own.size(), &*encoded),
+                (value.value_type(), Some(bytes.len()), bytes)
+            );
+            assert_eq!(own.decode(bytes), Some(value));
+        }
+        assert_eq!((ValueType::Bool.decode(&[2]), ValueType::from_id(13)), (None, None));
+    }
+}

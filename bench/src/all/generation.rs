@@ -8,7 +8,7 @@ use std::time::Instant;
 use serde::Serialize;
 use tritpack_kernels::gpu::cuda::{Handle, baselines};
 use tritpack_runtime::{
-    Device, Event, Prompt, Request, Runner, Sampling, Scheduler, Settings, Size,
+    Device, Event, Prompt, Request, Runner, Sampling, Scheduler, Settings, Size, Task,
 };
 use tritpack_ternary::{Model, Progress, Result};
 
@@ -101,7 +101,8 @@ pub fn measure(
     streams.sort_unstable();
     streams.dedup();
 
-    let runner = Runner::load(model, settings, progress)?;
+    let task = Task::generating(streams[streams.len() - 1], SHORT_PROMPT, tokens);
+    let runner = Runner::load(model, &Settings { task, ..settings.clone() }, progress)?;
     let mut bench = Bench { runner, settings, repeats: workload.repeats, progress };
     let mut speeds: Vec<Speed> = Vec::new();
     for streams in streams {

@@ -5,9 +5,9 @@
 //! | Tokens | CPU | CUDA | wgpu |
 //! |---|---|---|---|
 //! | 1 | streamed weights | GEMV; attention split along the context | its own product and attention |
-//! | 2 to 8 | streamed for 2, 4 or 8 | GEMV for eight, or one by one up to 4 | tokens share a workgroup |
+//! | 2 to 8 | streamed for 2, 4, 6 or 8 | GEMV for eight, or one by one up to 4 | tokens share a workgroup |
 //! | 9 to 16 | eight at a time, or tiles | GEMM of 16, or experts one by one | several workgroups |
-//! | 17 and more | the same; from 24 on, AVX2's tables of 32 | GEMMs of 32, 64 or 128 | from 24 on, GEMM; from 65 on, a delta-net in pieces |
+//! | 17 and more | the same; from 24 on, AVX2's tables of 32 | GEMMs of 32, 64 or 128 | from 24 on, GEMM; from 512 queries on, attention for many at once; from 65 on, a delta-net in pieces |
 
 use std::ops::Range;
 
