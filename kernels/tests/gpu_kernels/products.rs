@@ -113,7 +113,7 @@ pub fn every_type(device: &impl Device, rows: usize, batch: usize) {
     let mut tensors = Vec::new();
     // Rows of floats have kernels of their own if they are whole fours.
     let floating = [Encoding::F32, Encoding::F16, Encoding::BF16];
-    let floating = floating.into_iter().flat_map(|own| [(own, 601), (own, 1204)]);
+    let floating = floating.into_iter().flat_map(|own| [(own, 601), (own, 772)]);
     for (encoding, columns) in floating.chain([(Encoding::Q8_0, 768), (Encoding::Q6_K, 768)]) {
         let tensor = dense(&[rows, columns], &floats(&mut random, rows * columns));
         tensors.push(views::encode(&tensor, encoding).unwrap());
@@ -158,7 +158,7 @@ pub fn every_type(device: &impl Device, rows: usize, batch: usize) {
             );
         }
     }
-    let mixed = [&tensors[1], &tensors[6]];
+    let mixed = [&tensors[2], &tensors[9]];
     let values = floats(&mut random, 601);
     let matrix = load(&gpu, &mixed, false, ComputeLayout::Bitcos);
     let product = Product { outputs: 2 * rows, ..Product::plain(mixed[0], &values) };
