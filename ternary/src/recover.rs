@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use crate::float::non_finite;
 use crate::{
-    Band, Blemishes, Code, Counts, Data, Error, Extent, Float, ReadAt, Result, Tally, Tensor,
-    TritRows, bands, simd,
+    Band, Blemishes, Code, Counts, Data, Error, Extent, Float, Progress, ReadAt, Result, Survey,
+    Tally, Tensor, TritRows, bands, simd,
 };
 
 /// The group inside which nearly equal magnitudes may count as one, and how near they must be.
@@ -33,37 +33,68 @@ pub fn try_recover(tensor: &Tensor, bytes: &Extent, evidence: Evidence) -> Resul
         return Ok(None);
     };
     let recovered = Recovered { bytes: bytes.clone(), float };
-    let recovered = tensor.with_data(Data::Ternary(Arc::new(recovered)));
-    Ok(is_ternary(&recovered, bytes, evidence)?.then_some(recovered))
+    if_ternary(tensor, recovered, bytes, evidence)
 }
 
-/// Whether the rows of `candidate`, which reads `bytes` as trits, are ternary.
-pub fn is_ternary(candidate: &Tensor, bytes: &Extent, evidence: Evidence) -> Result<bool> {
+/// `tensor` with `rows`, which read its `bytes` as trits, if they are ternary.
+pub fn if_ternary(
+    tensor: &Tensor,
+    rows: impl TritRows + 'static,
+    bytes: &Extent,
+    evidence: Evidence,
+) -> Result<Option<Tensor>> {
+    let rows: Arc<dyn TritRows> = Arc::new(rows);
+    let candidate = tensor.with_data(Data::Ternary(rows.clone()));
     let mut band = Band::new(candidate.shape.columns());
-    let reads = |rows, band: &mut Band| match candidate.read_band(rows, band) {
-        Err(error) if matches!(error.id(), Code::NotTernary | Code::NonFinite) => Ok(false),
-        outcome => outcome.map(|()| true),
+    // The weights that are not zero in some rows, if those are ternary.
+    let mut count_non_zero = |rows: Range<usize>| {
+        let outcome = unless_not_ternary(candidate.read_band(rows, &mut band))?;
+        Ok(outcome.map(|()| band.trits().iter().filter(|&&trit| trit != 0).count()))
     };
-    let non_zero = |band: &Band| band.trits().iter().filter(|&&trit| trit != 0).count();
     if let Some(sampling) = bytes.sampling() {
-        return sampling.is_ternary(candidate, evidence == Evidence::Whole, |row| {
-            Ok(reads(row..row + 1, &mut band)?.then(|| non_zero(&band)))
-        });
+        let is_whole = evidence == Evidence::Whole;
+        let is_ternary =
+            sampling.is_ternary(&candidate, is_whole, |row| count_non_zero(row..row + 1))?;
+        return Ok(is_ternary.then_some(candidate));
     }
-    let rows = candidate.shape.rows();
-    let mut seen = 0;
-    let mut step = 1;
-    let mut first = 0;
-    while first < rows && (evidence == Evidence::Whole || seen < 256) {
-        if !reads(first..rows.min(first + step), &mut band)? {
-            return Ok(false);
-        }
-        if seen < 256 {
-            seen += non_zero(&band);
-        }
-        (first, step) = (first + step, (2 * step).min(16));
+    // Few rows at first, since the first nearly always tells.
+    let (height, mut seen, mut first, mut step) = (candidate.shape.rows(), 0, 0, 1);
+    while first < height && seen < 256 {
+        let Some(count) = count_non_zero(first..height.min(first + step))? else { return Ok(None) };
+        (seen, first, step) = (seen + count, first + step, (2 * step).min(16));
     }
-    Ok(true)
+    if evidence == Evidence::Sample {
+        return Ok(Some(candidate));
+    }
+    let survey = unless_not_ternary(Survey::of(&candidate, &Progress::default()))?;
+    Ok(survey.map(|survey| tensor.with_data(Data::Ternary(Arc::new(Surveyed { rows, survey })))))
+}
+
+fn unless_not_ternary<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if matches!(error.id(), Code::NotTernary | Code::NonFinite) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Rows that were all read to tell that they are ternary, and need no second survey.
+struct Surveyed {
+    rows: Arc<dyn TritRows>,
+    survey: Survey,
+}
+
+impl TritRows for Surveyed {
+    fn read(&self, rows: Range<usize>, band: &mut Band) -> Result<()> {
+        self.rows.read(rows, band)
+    }
+
+    fn tally(&self, rows: Range<usize>, tally: &mut Tally) -> Result<()> {
+        self.rows.tally(rows, tally)
+    }
+
+    fn survey(&self) -> Option<&Survey> {
+        Some(&self.survey)
+    }
 }
 
 struct Recovered {
@@ -288,7 +319,7 @@ impl Search {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Grid, Progress, Shape, Survey};
+    use crate::{Grid, Shape};
 
     fn recovered(columns: usize, values: &[f32]) -> Option<Tensor> {
         let mut bytes = Vec::new();
@@ -323,6 +354,18 @@ mod tests {
             assert_eq!(tensor.values().unwrap(), values);
             assert_eq!(survey(&tensor).grid, Grid { rows, columns });
             assert_eq!(survey(&tensor).counts.zero, 10 * 768 * 2 / 5);
+        }
+    }
+
+    #[test]
+    fn a_last_row_that_is_not_ternary_is_found_and_a_kept_survey_is_that_of_the_rows() {
+        let mut values = pattern(300 * 256, |i| 0.5 + (i / 128 % 7) as f32 / 4.0);
+        let tensor = recovered(256, &values).unwrap();
+        let in_halves = Survey::of_rows(&tensor, [0..150, 150..300], &Progress::default());
+        assert_eq!(survey(&tensor), in_halves.unwrap());
+        for stray in [0.3, f32::NAN] {
+            values[300 * 256 - 1] = stray;
+            assert!(recovered(256, &values).is_none());
         }
     }
 

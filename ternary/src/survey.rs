@@ -225,6 +225,9 @@ impl Survey {
         let Data::Ternary(source) = &tensor.data else { unreachable!("{} is dense", tensor.name) };
         let mut tally = Tally::new(tensor.shape.columns(), progress);
         for rows in rows {
+            if let Some(known) = source.survey().filter(|_| rows.len() == tensor.shape.rows()) {
+                return progress.advance(tensor.shape.weights()).map(|()| known.clone());
+            }
             source.tally(rows, &mut tally).map_err(|e| e.in_tensor(&tensor.name))?;
         }
         Ok(tally.finish())

@@ -5,7 +5,8 @@ use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
 use crate::{
-    Band, Code, Encoding, Error, Extent, Float, ReadAt, Result, Role, Tally, Warning, limits, simd,
+    Band, Code, Encoding, Error, Extent, Float, ReadAt, Result, Role, Survey, Tally, Warning,
+    limits, simd,
 };
 
 /// Dimensions, outermost first. The last is the length of a row; the others count rows.
@@ -77,6 +78,11 @@ pub trait TritRows: Send + Sync {
     /// Adds `rows` to a survey. Some sources can do that without unpacking them.
     fn tally(&self, rows: Range<usize>, tally: &mut Tally) -> Result<()> {
         tally.add_unpacked(self, rows)
+    }
+
+    /// The survey of all rows, if it has been made already.
+    fn survey(&self) -> Option<&Survey> {
+        None
     }
 
     /// As [`Self::read`], for a sample that only counts trits. Scales that lie elsewhere in the

@@ -5,10 +5,9 @@
 //! ordinary dense tensor is given up in its first row.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use tritpack_ternary::recover::{Evidence, is_ternary};
-use tritpack_ternary::{Band, Code, Data, Encoding, Error, Extent, Result, Tensor, TritRows};
+use tritpack_ternary::recover::{Evidence, if_ternary};
+use tritpack_ternary::{Band, Code, Encoding, Error, Extent, Result, Tensor, TritRows};
 
 use super::blocks::Blocks;
 use super::{Packed, q2_k, q4_0};
@@ -33,8 +32,7 @@ pub(crate) fn from_blocks(
     let as_written = as_written(encoding.id);
     let recovered = Recovered { bytes: bytes.clone(), encoding, as_written };
     let cost = as_written.and_then(|blocks| blocks.cost(&tensor.shape).ok()).unwrap_or(tensor.cost);
-    let recovered = Tensor { cost, ..tensor.with_data(Data::Ternary(Arc::new(recovered))) };
-    Ok(is_ternary(&recovered, bytes, Evidence::Whole)?.then_some(recovered))
+    if_ternary(&Tensor { cost, ..tensor.clone() }, recovered, bytes, Evidence::Whole)
 }
 
 struct Recovered {
