@@ -54,7 +54,7 @@ pub(super) enum DeviceName {
 #[derive(Args)]
 #[command(next_help_heading = "Decoding options")]
 pub(super) struct Decoding {
-    /// How to keep ternary weights in memory; `auto` takes the faster on this machine
+    /// How to keep ternary weights in memory; `auto` takes the faster for this machine and task
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     layout: LayoutName,
     #[arg(long, value_name = "NAME",
