@@ -100,10 +100,10 @@ impl Loaded {
             stretches.iter().map(|own| whole.stretch(own.clone())).collect();
         let program = programs[ranks.rank()].clone();
         let device = if program.steps.is_empty() { Device::Cpu } else { settings.device };
-        // Ranks on one node would try the layouts at once, with memory scarce. For one stream they
-        // then take turns, and each has all the node's bandwidth for a part of its cores.
-        let shares_node =
-            ranks.all(ranks.node())?.iter().filter(|&own| *own == ranks.node()).count() > 1;
+        // Ranks that share a node would time the layouts at once, while memory is scarce. But on one
+        // stream they work in turn, each with all the bandwidth for a part of the cores.
+        let node = ranks.node();
+        let shares_node = ranks.all(node.clone())?.iter().filter(|&own| *own == node).count() > 1;
         let layout = settings.layout.or(shares_node.then_some(ComputeLayout::TwoBit));
         let alone = Settings { device, layout, ..settings.alone() };
         let backend = backend::load(model, &program, &alone, card_turn(settings)?, progress)?;

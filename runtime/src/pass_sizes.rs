@@ -16,7 +16,8 @@ pub(crate) struct PassSizes {
 impl PassSizes {
     /// For a back end whose overhead is the usual part of its largest pass.
     pub fn up_to(most_tokens: usize) -> Self {
-        Self { most_tokens, overhead_tokens: most_tokens.div_ceil(64) }
+        const PART_FOR_OVERHEAD: usize = 64;
+        Self { most_tokens, overhead_tokens: most_tokens.div_ceil(PART_FOR_OVERHEAD) }
     }
 
     /// What suits both.

@@ -59,8 +59,7 @@ fn merges<'a>(vocabulary: &'a Vocabulary, scores: &[f32]) -> Option<Vec<(&'a str
     const LONGEST: usize = 512;
     let tokens = vocabulary.tokens.iter().zip(&vocabulary.kinds).zip(scores);
     let normal = tokens.filter(|((_, kind), _)| **kind == TokenKind::Normal);
-    let mut pieces: Vec<(&str, f32)> =
-        normal.map(|((text, _), &score)| (&text[..], score)).collect();
+    let mut pieces: Vec<(&str, f32)> = normal.map(|((text, _), &score)| (text, score)).collect();
     let known: HashSet<&str> = pieces.iter().map(|&(text, _)| text).collect();
     pieces.retain(|&(_, score)| score != 0.0);
     if pieces.is_empty() || pieces.iter().any(|(text, _)| text.chars().count() == 1) {

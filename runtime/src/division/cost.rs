@@ -121,11 +121,8 @@ impl Costs<'_> {
     fn passes(&self, depth: usize) -> [Passes; 2] {
         let Task { prompt_tokens, scores_prompts, tokens, streams, .. } = *self.task;
         let sizes = self.machines.iter().map(|machine| machine.passes).reduce(PassSizes::and);
-        let piece = sizes
-            .expect("a job has a rank")
-            .piece_length(prompt_tokens, depth)
-            .min(prompt_tokens)
-            .max(1);
+        let sizes = sizes.expect("a job has a rank");
+        let piece = sizes.piece_length(prompt_tokens, depth).min(prompt_tokens).max(1);
         let groups = streams.min(depth) as f64;
         let prompts = Passes {
             count: prompt_tokens.div_ceil(piece) as f64,

@@ -59,15 +59,11 @@ impl Projector {
             };
             let input = self.input(branch.matrix, input, 1);
             let product = Product { input, out, tokens, jobs: tokens, routes: Routes::default() };
-            match (
-                &branch.matrix.kind,
-                index.checked_sub(1).map(|last| &branches[last].matrix.kind),
-            ) {
-                (Kind::Dense(matrix), Some(Kind::Ternary(last)))
-                    if last.needs_gemm(tokens) && branch.transform.is_none() =>
-                {
-                    matrix.multiply(self, &product, true)?;
-                }
+            let follows_gemm = branches[..index].last().is_some_and(
+                |last| matches!(&last.matrix.kind, Kind::Ternary(own) if own.needs_gemm(tokens)),
+            );
+            match (&branch.matrix.kind, branch.transform) {
+                (Kind::Dense(matrix), None) => matrix.multiply(self, &product, follows_gemm)?,
                 _ => self.multiply(branch, product)?,
             }
             let uses_scratch =

@@ -95,8 +95,10 @@ impl Adapter {
         format!("{} ({:?})", self.info.name, self.info.backend)
     }
 
-    pub(super) fn is_discrete(&self) -> bool {
+    /// Whether it is a discrete card with F16 arithmetic, which the old and slow ones lack.
+    pub(super) fn is_fast(&self) -> bool {
         self.info.device_type == DeviceType::DiscreteGpu
+            && self.raw.features().contains(Features::SHADER_F16)
     }
 
     pub(super) fn is_software(&self) -> bool {

@@ -24,9 +24,9 @@ pub(super) const WORD: usize = 4;
 /// with either for two seconds, and these take half a second at a mere 17 G in a second.
 const MOST_WORK: usize = 1 << 33;
 
-/// A discrete card gets so many times that, which take as long at 270 G in a second. Each submission
-/// leaves an H100 idle for about 25 microseconds, or for an eighth of the smaller amount's time.
-const DISCRETE_SPEED: usize = 16;
+/// A fast card gets so many times that work, which takes half a second at 270 G in a second. With
+/// the smaller amount an H100 idles for an eighth of a prompt's time, between the submissions.
+const FAST_CARD_FACTOR: usize = 16;
 
 /// A wait for the card does not sleep until this has passed. On an H200's host, a thread that had
 /// slept took twice as long to record the next token.
@@ -62,7 +62,7 @@ impl Limits {
             binding_bytes: binding_bytes as usize / SMALLEST_BUFFER * SMALLEST_BUFFER,
             workgroup_threads: threads as usize,
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
-            work: MOST_WORK * if adapter.is_discrete() { DISCRETE_SPEED } else { 1 },
+            work: MOST_WORK * if adapter.is_fast() { FAST_CARD_FACTOR } else { 1 },
         }
     }
 }
